@@ -9,7 +9,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 nanobind_add_module(_engine NOMINSIZE
-  cpu/binding.cpp cpu/engine.cpp cpu/kernels.cpp cpu/layouts.cpp cpu/team.cpp cpu/isa/portable.cpp)
+  cpu/binding.cpp cpu/engine.cpp cpu/kernels.cpp cpu/worker.cpp cpu/team.cpp cpu/isa/portable.cpp)
 target_link_libraries(_engine PRIVATE Threads::Threads)
 # No implicit fused multiply-add: elementwise results must match NumPy's to the bit.
 target_compile_options(_engine PRIVATE -Wall -Wextra -ffp-contract=off -fno-strict-aliasing)
@@ -20,6 +20,9 @@ option(QNET_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 if(QNET_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
   target_compile_options(_engine PRIVATE ${sanitizers} -O1 -g1)
+  # Checks as calls, not inline: the unrolled kernels then compile in half the time.
+  target_compile_options(_engine PRIVATE
+    $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
   target_link_options(_engine PRIVATE ${sanitizers})
 endif()
 
@@ -32,8 +35,14 @@ endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(_engine PRIVATE QNET_X86)
   add_instruction_set(avx2 -mavx2 -mfma -mtune=haswell)
+  add_instruction_set(avxvnni -mavx2 -mfma -mavxvnni -mtune=haswell)
   add_instruction_set(avx512bw -mfma -mavx512f -mavx512bw)
-  add_instruction_set(avx512 -mfma -mavx512f -mavx512bw -mavx512vpopcntdq)
+  add_instruction_set(avx512vnni -mfma -mavx512f -mavx512bw -mavx512vnni)
+  add_instruction_set(avx512 -mfma -mavx512f -mavx512bw -mavx512vnni -mavx512vpopcntdq)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_compile_definitions(_engine PRIVATE QNET_ARM)
+  add_instruction_set(neon)
+  add_instruction_set(neondot -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _engine LIBRARY DESTINATION qnet)

@@ -3,49 +3,46 @@
 
 #include <sys/types.h>
 
+#include <array>
+#include <deque>
 #include <memory>
 
-#include "kernels.h"
+#include "progress.h"
 #include "team.h"
+#include "worker.h"
 
 namespace qnet {
 
 class Engine {
  public:
-  struct Sizes {
-    int64_t arena, input, output;  // in words, for one sample
-  };
+  using Sizes = std::array<int64_t, kSpaces>;  // in bytes, for one sample
 
   Engine(const Kernels& kernels, std::vector<Operation> operations, Sizes sizes, int threads);
   ~Engine();
 
-  // Not re-entrant: the caller lets one run happen at a time.
+  // Neither is re-entrant: the caller lets one call happen at a time.
   void run(const float* input, float* output, int64_t samples);
+  std::vector<double> profile(const float* input, float* output);  // seconds for each operation
 
-  const Sizes& sizes() const { return sizes_; }
+  int64_t floats(Space space) const { return sizes_[int(space)] / sizeof(float); }
 
  private:
-  struct alignas(64) Line {
-    float values[kChannelAlignment];
-  };
-  using Buffer = std::vector<Line>;
-
-  // One thread's part of a sample: `index` of `count` equal parts of every pass.
-  struct Share {
-    int index, count;
-    float* tile;
+  // What one sample needs while it is computed.
+  struct Workspace {
+    Buffer arena, frames;
   };
 
-  void run_sample(const Memory& memory, const Share& share);
-  void run_pass(const Pass& pass, const Memory& memory, const Share& share) const;
-  int span_pixels(const Pass& pass) const;
+  void reserve_workspaces(int count);
+  Memory memory(int workspace, const float* input, float* output, int64_t sample);
+  void run_together(const Memory& memory, double* seconds);
   Team& team();
 
-  const Kernels& kernels_;
   const std::vector<Operation> operations_;
   const Sizes sizes_;
   const int threads_;
-  std::vector<Buffer> arenas_, tiles_;  // one of each a thread
+  std::vector<Worker> workers_;
+  std::deque<Progress> progress_;      // of each operation
+  std::vector<Workspace> workspaces_;  // one, until a batch gives each thread samples of its own
   std::unique_ptr<Team> team_;
   pid_t team_process_ = 0;
 };

@@ -1,21 +1,29 @@
-// What the Python planner hands to the engine: operations on one sample, over one arena.
+// What the Python planner hands to the engine: operations on one sample.
 //
-// The engine trusts a plan. Every shape and offset in it comes from a validated graph.
+// The engine trusts a plan. Every shape and offset in it comes from a validated graph. Offsets and
+// strides count bytes.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <variant>
 #include <vector>
 
 namespace qnet {
 
-// Floats are stored pixel by pixel, with the channels padded to a multiple of this.
-constexpr int kChannelAlignment = 16;
+// Tensors are stored pixel by pixel, with the channels padded to whole lines of this many.
+constexpr int kLine = 16;
 
-enum class Space { kArena, kInput, kOutput };
+enum class Space {
+  kArena,   // floats, in places that tensors reuse as others die
+  kFrames,  // products' inputs, inside borders that start as zeros and are never written
+  kRing,    // the few rows between a pass and its feeder; each thread has its own
+  kInput,
+  kOutput
+};
+constexpr int kSpaces = 5;
 
-// Where a tensor starts, in 4-byte words.
 struct Place {
   Space space;
   int64_t offset;
@@ -23,11 +31,10 @@ struct Place {
 
 // One sample's memory.
 struct Memory {
-  float* spaces[3];
+  std::byte* spaces[kSpaces];
 
-  template <typename T>
-  [[gnu::always_inline]] T* at(Place place) const {
-    return reinterpret_cast<T*>(spaces[int(place.space)] + place.offset);
+  [[gnu::always_inline]] std::byte* at(Place place) const {
+    return spaces[int(place.space)] + place.offset;
   }
 };
 
@@ -37,92 +44,107 @@ struct View {
   int64_t channel_stride, row_stride, column_stride;
 };
 
-// Moves floats between layouts. `zeroed` words at the target's `origin` are cleared first.
+// Moves floats between layouts.
 struct Copy {
   View source, target;
   int channels, height, width;
-  Place origin;
-  int64_t zeroed;
-};
-
-// Prepares sign bits for a binary convolution: adds padding, starts each group on a new word, and
-// spreads the bits as the instruction set wants them. Padding is all ones, or else all zeros.
-struct StageBits {
-  Place source, target;
-  int height, width, groups, group_channels;
-  int top, bottom, left, right;
-  bool pad_with_ones;
-};
-
-// Prepares quantized floats for an integer convolution: their levels `value / unit` as int16, with
-// padding, and with each group padded to an even number of channels.
-struct StageLevels {
-  Place source, target;
-  int height, width, groups, group_channels;
-  int top, bottom, left, right;
-  int pad_level;
-  float unit;
 };
 
 enum class SourceKind {
+  kFloatProduct,  // The products are named for what a 32-bit word holds.
+  kBitProduct,
+  kBitPairProduct,  // reads two words at each k; see kernels/products.h
+  kByteProduct,
+  kShortProduct,
   kTensor,
-  kFloatProduct,
-  kBinaryProduct,
-  kIntegerProduct,
+  kTanh,
+  kSigmoid,
   kMaxPool,
   kAvgPool
 };
+constexpr int kProductKinds = 5;
+constexpr bool is_product(SourceKind kind) { return int(kind) < kProductKinds; }
 
-// How a pass computes its pixels. Which fields count depends on the kind.
+// How a stage computes its pixels. Which fields count depends on the kind.
 struct Source {
   SourceKind kind;
   Place input;
 
-  // Products: output pixel p is the sum over k of input[starts[p] + offsets[k]] × weights[k].
+  // Products: pixel p is the sum over k of input[starts[p] + offsets[k]] × weights[k].
   // Pools: it reduces input[offsets[k]] for k from starts[p] up to starts[p + 1].
-  const int32_t* starts;
-  const int32_t* offsets;
+  // The others: it is a function of input[starts[p]].
+  const uint32_t* starts;
+  const uint32_t* offsets;
   int depth;  // the number of k in a product
+  int run;    // how many of them a narrow sum can take
 
   const void* weights;  // [group][panel of filters][k][filter]
   int groups;
   int64_t group_stride;  // in the input
 
-  // Products add terms[kinds[p]][group][filter]; a binary one subtracts twice its differences.
-  // An average divides by terms[p].
-  const float* terms;
-  const int32_t* kinds;
+  // A product gives factor × sum + terms[borders[p]][group][filter], in int32 unless it is of
+  // floats. An average divides by terms[p].
+  int factor;
+  const void* terms;
+  const uint32_t* borders;
+
+  const void* next_weights = nullptr;  // of the next product, to prefetch. The engine sets this.
 };
 
+// Each comment names the rows of the step's `values`.
 enum class StepKind {
-  kAffine,
-  kPRelu,
-  kClip,
-  kTanh,
-  kSigmoid,
-  kCompare,
-  kRound,
+  // These replace the pixels.
+  kAffine,   // scale, shift
+  kPRelu,    // slope
+  kClip,     // low, high
+  kCompare,  // direction, threshold
+  kRound,    // origin, size, origin's code, lowest code, highest code
   kAdd,
   kMultiply,
+  // These write to the tensor, and leave the pixels as they are.
   kStore,
-  kSign
+  kStoreBits,      // as kCompare
+  kStoreBitPairs,  // as kCompare, for a multiple of 64 channels
+  kStoreBytes,     // as kRound
+  kStoreShorts     // as kRound
 };
 
-// What happens next to a pass's pixels, while they are in the first-level cache.
+// What happens next to a stage's pixels, while they are in registers.
 struct Step {
   StepKind kind;
-  const float* first;   // per channel: scale, slope, low, direction or origin
-  const float* second;  // per channel: shift, high, threshold or step
-  Place tensor;         // to combine with or to store; for a sign, 16 channels to a uint16_t
-  bool one_pixel;       // The tensor to combine with is one pixel that stands for all.
+  const float* values;  // rows of one value a channel
+  Place tensor;
+  const uint32_t* pixels;  // where each lies in the tensor
+};
+
+struct Stage {
+  Source source;
+  std::vector<Step> steps;
+  int height, width, channels;
+};
+
+// A stage whose pixels are made just before each row of a pool needs them, so that they never leave
+// the cache. Row y needs the feeder's rows from rows[2y] up to rows[2y + 1].
+struct Feeder {
+  Stage stage;
+  const uint32_t* rows;
 };
 
 struct Pass {
-  Source source;
-  std::vector<Step> steps;
-  int pixels, channels;
+  Stage stage;
+  std::optional<Feeder> feeder;
 };
 
-using Operation = std::variant<Copy, StageBits, StageLevels, Pass>;
+// Part of an operation. That of a copy, or of a pass with a feeder, is whole rows.
+struct Task {
+  int pixel, pixels, channel, channels;
+};
+
+// Where threads share a sample, thread t owns the tasks from firsts[t] up to firsts[t + 1].
+struct Operation {
+  std::variant<Copy, Pass> work;
+  const Task* tasks;
+  const uint32_t* firsts;
+};
 
 }  // namespace qnet

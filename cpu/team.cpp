@@ -1,23 +1,11 @@
 #include "team.h"
 
+#include <pthread.h>
+#include <sched.h>
+
 namespace qnet {
-namespace {
 
-// Polls for some tens of microseconds. Returns whether the condition came true.
-template <typename Condition>
-bool spin(Condition condition) {
-  for (int i = 0; i < 2000; ++i) {
-    if (condition()) return true;
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#endif
-  }
-  return false;
-}
-
-}  // namespace
-
-Team::Team(int size) : size_(size) {
+Team::Team(int size) {
   try {
     for (int member = 1; member < size; ++member) threads_.emplace_back(&Team::serve, this, member);
   } catch (...) {
@@ -29,48 +17,58 @@ Team::Team(int size) : size_(size) {
 Team::~Team() { dismiss(); }
 
 void Team::run(const std::function<void(int)>& job) {
-  {
-    const std::lock_guard lock(mutex_);
-    job_ = &job;
-    ++jobs_;
-  }
-  posted_.notify_all();
+  if (threads_.empty()) return job(0);
+  keep_helpers_off_this_core();
+  post(&job);
   job(0);
-  meet();
+  job_ = nullptr;
+  await([&] { return helping_ == 0; });
 }
 
-void Team::meet() {
-  const uint64_t meeting = meetings_;
-  if (++arrived_ == size_) {
-    arrived_ = 0;
-    ++meetings_;
-    return;
-  }
-  const auto is_over = [&] { return meetings_ != meeting; };
-  if (spin(is_over)) return;
-  while (!is_over()) std::this_thread::yield();
-}
-
+// A helper is counted before it looks for the job, so `run` either waits for it or has withdrawn.
 void Team::serve(int member) {
-  for (uint64_t done = 0;; ++done) {
-    const auto is_posted = [&] { return jobs_ != done; };
-    if (!spin(is_posted)) {
+  for (uint64_t seen = 0;;) {
+    const auto is_posted = [&] { return posts_ != seen; };
+    if (!spin(std::chrono::microseconds(100), is_posted)) {
       std::unique_lock lock(mutex_);
       posted_.wait(lock, is_posted);
     }
-    if (job_ == nullptr) return;
-    (*job_)(member);
-    meet();
+    seen = posts_;
+    if (is_dismissed_) return;
+    ++helping_;
+    if (const auto* job = job_.load()) (*job)(member);
+    --helping_;
   }
 }
 
-void Team::dismiss() {
+void Team::post(const std::function<void(int)>* job) {
   {
     const std::lock_guard lock(mutex_);
-    job_ = nullptr;
-    ++jobs_;
+    job_ = job;
+    ++posts_;
   }
   posted_.notify_all();
+}
+
+// In a virtual machine, Linux takes a halted core for a busy one, and wakes a helper on the
+// caller's core instead. It stays there for milliseconds, which is longer than a job.
+void Team::keep_helpers_off_this_core() {
+#if defined(__linux__)
+  const int core = sched_getcpu();
+  cpu_set_t allowed;
+  if (core == callers_core_ || core < 0 || sched_getaffinity(0, sizeof(allowed), &allowed)) return;
+  callers_core_ = core;
+  if (CPU_COUNT(&allowed) <= int(threads_.size())) return;
+  CPU_CLR(core, &allowed);
+  for (std::thread& thread : threads_) {
+    pthread_setaffinity_np(thread.native_handle(), sizeof(allowed), &allowed);
+  }
+#endif
+}
+
+void Team::dismiss() {
+  is_dismissed_ = true;
+  post(nullptr);
   for (std::thread& thread : threads_) thread.join();
 }
 

@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 BUILD = ROOT / "build" / "sanitized"
-TESTS = ["tests/runtime/test_engine.py", "tests/graph/test_file.py", "tests/test_arithmetic.py"]
+TESTS = ["tests/runtime", "tests/graph/test_file.py", "tests/test_arithmetic.py"]
 
 
 def runtime_library(name: str) -> str:

@@ -1,19 +1,18 @@
-// AVX-512 with VPOPCNTDQ: Ice Lake, Zen 4 and later.
+// AVX-512 with VNNI and VPOPCNTDQ: Ice Lake, Zen 4 and later.
 #include "avx512.h"
 
 namespace qnet {
 namespace {
 
-struct Avx512 : Avx512Base {
-  using Counts = Ints;
-  static constexpr Tiling kBinaryTiling = {5, 64};
+struct Avx512 : Avx512Vnni {
   static constexpr int kBitsPerWord = 32;
-  static constexpr int kLongestCount = INT32_MAX;
 
-  static Ints count(Ints counts, Ints bits) {
-    return counts + Ints(_mm512_popcnt_epi32(__m512i(bits)));
-  }
-  static Ints total(Ints counts) { return counts; }
+  struct Bits : WholeSums<Words> {
+    static constexpr Tiling kTiling = {6, 64};
+    static Sum count(Sum sum, Words bits) { return sum + Sum(_mm512_popcnt_epi32(__m512i(bits))); }
+    static Sum add(Sum sum, Words x, Words w) { return count(sum, x ^ w); }
+  };
+  using BitPairs = InPairs<Bits>;
 };
 
 }  // namespace

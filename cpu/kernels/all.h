@@ -1,49 +1,76 @@
 // Builds the kernels of one instruction set from its `Isa` struct, which provides:
 //
-//   kLanes, Floats, Ints          vectors of 32-bit lanes
-//   kFloatTiling, ...             a register tile for each arithmetic
-//   multiply_add(a, b, c)         a·b + c, fused or not
-//   dot_pairs(a, b)               in each lane, the dot product of two pairs of int16
+//   kLanes, Floats, Ints, Words   vectors of float, int32 and uint32
+//   kStepTiling                   how many values the steps hold in registers
+//   larger(a, b), lesser(a, b)    a if a > b (a < b), else b; so b if either is NaN
+//   maximum(a, b)                 NaN if either is
+//   round(a)                      the nearest whole number, ties to even
 //   at_least(a, b)                a bit for each lane where a >= b
-//   kBitsPerWord                  how many bits a lane of packed signs holds
-//   Counts                        a vector of running counts, in whatever form suits
-//   count(counts, bits)           adds each lane's set bits, at most kLongestCount times in a row
-//   total(counts)                 those counts as one 32-bit number a lane
+//   store_bytes, store_shorts     narrow each lane, which holds a code that fits
+//   kBitsPerWord, kSignedBytes    as in `Kernels`
+//
+// and a struct for each product: `Reals`, `Bits`, `BitPairs`, `Bytes` and `Shorts`. The third and
+// fourth may be void. Each has:
+//
+//   kTiling, kCapacity            as in `Multiplier`
+//   Sum                           a vector of running sums, in whatever form suits
+//   add(sum, x, w)                adds each lane's dot product, or for bits its count of
+//   differences total(sum)                    one 32-bit number a lane
 #pragma once
 
-#include "pools.h"
 #include "products.h"
+#include "sources.h"
 #include "steps.h"
 
 namespace qnet {
 namespace {
 
+template <typename Isa, typename Arithmetic, typename... Arguments>
+void multiply_if_able(const Arguments&... arguments) {
+  if constexpr (!std::is_void_v<Arithmetic>) multiply<Isa, Arithmetic>(arguments...);
+}
+
 template <typename Isa>
-void compute(const Source& source, const Memory& memory, const Span& span) {
+void compute(const Source& source, int channels, const Memory& memory, const Span& span) {
+  const std::byte* input = memory.at(source.input);
   switch (source.kind) {
-    case SourceKind::kTensor:
-      return copy<Isa>(rows(span), rows(memory, source.input, span), span);
     case SourceKind::kFloatProduct:
-      return multiply<Isa, FloatArithmetic<Isa>>(source, memory, span);
-    case SourceKind::kBinaryProduct:
-      return multiply<Isa, BinaryArithmetic<Isa>>(source, memory, span);
-    case SourceKind::kIntegerProduct:
-      return multiply<Isa, IntegerArithmetic<Isa>>(source, memory, span);
+      return multiply<Isa, typename Isa::Reals>(source, channels, input, span);
+    case SourceKind::kBitProduct:
+      return multiply<Isa, typename Isa::Bits>(source, channels, input, span);
+    case SourceKind::kBitPairProduct:
+      return multiply_if_able<Isa, typename Isa::BitPairs>(source, channels, input, span);
+    case SourceKind::kByteProduct:
+      return multiply_if_able<Isa, typename Isa::Bytes>(source, channels, input, span);
+    case SourceKind::kShortProduct:
+      return multiply<Isa, typename Isa::Shorts>(source, channels, input, span);
+    case SourceKind::kTensor:
+      return fetch<Isa>(source, input, span);
+    case SourceKind::kTanh:
+      return map_values(source, input, span, [](double x) { return __builtin_tanh(x); });
+    case SourceKind::kSigmoid:
+      return map_values(source, input, span, [](double x) { return 1 / (1 + __builtin_exp(-x)); });
     case SourceKind::kMaxPool:
-      return pool<Isa, false>(source, memory, span);
+      return pool<Isa, false>(source, input, span);
     case SourceKind::kAvgPool:
-      return pool<Isa, true>(source, memory, span);
+      return pool<Isa, true>(source, input, span);
   }
 }
+
+template <typename Arithmetic>
+constexpr Multiplier kMultiplier = {Arithmetic::kTiling, Arithmetic::kCapacity};
+template <>
+constexpr Multiplier kMultiplier<void> = {};
 
 template <typename Isa>
 constexpr Kernels make_kernels(const char* name) {
   return {name,
           Isa::kLanes,
           Isa::kBitsPerWord,
-          Isa::kFloatTiling,
-          Isa::kBinaryTiling,
-          Isa::kIntegerTiling,
+          Isa::kSignedBytes,
+          {kMultiplier<typename Isa::Reals>, kMultiplier<typename Isa::Bits>,
+           kMultiplier<typename Isa::BitPairs>, kMultiplier<typename Isa::Bytes>,
+           kMultiplier<typename Isa::Shorts>},
           compute<Isa>,
           apply<Isa>};
 }

@@ -1,121 +1,126 @@
 // Convolution as one register-tiled loop, for floats, bits and integers alike.
 //
 // Lanes are filters. At each k, one input word a pixel is broadcast against a row of weights. The
-// input is padded beforehand and `offsets` locates each k in a patch, so the loop knows nothing of
-// kernel sizes, strides, dilation or borders.
+// input lies in a frame of zeros and `offsets` locates each k in a patch, so the loop knows nothing
+// of kernel sizes, strides, dilation or borders. What the zeros should have been is in the terms.
+//
+// Bit pairs need one population count for two words. With d1 = x1 ^ w1 and d2 = x2 ^ w2 the bits
+// that differ, x12 = x1 ^ x2 and w12 = w1 ^ w2, all sixteen cases give
+//
+//     d1 + d2 = 2·majority(d1, x12, ~w12) - x12 + w12.
+//
+// A frame holds x1 and x12, and the weights are w1 and w12. The sum of w12 is in the terms, and
+// that of x12 is the same for every filter, so the idle scalar units count it. With a three-input
+// logic instruction, that leaves four vector operations where there were six.
 #pragma once
 
-#include "../kernels.h"
+#include <type_traits>
+
 #include "vectors.h"
 
 namespace qnet {
 namespace {
 
-template <typename Isa>
-struct FloatArithmetic {
-  using Word = float;
-  using Vector = typename Isa::Floats;
+// The base of an arithmetic whose sums are 32 bits wide from the start.
+template <typename Vector>
+struct WholeSums {
   using Sum = Vector;
-  static constexpr Tiling kTiling = Isa::kFloatTiling;
-  static constexpr int kLongestRun = INT32_MAX;
-
-  static Vector accumulate(Vector sum, Vector x, Vector w) { return Isa::multiply_add(x, w, sum); }
-  static Vector finish(Vector term, Vector sum) { return term + sum; }
+  static constexpr int kCapacity = kUnlimited;
+  static Vector total(Sum sum) { return sum; }
 };
 
-// dot = K - 2·popcount(x ^ w). K, and the correction for padding, are in the term.
-template <typename Isa>
-struct BinaryArithmetic {
-  using Word = int32_t;
-  using Vector = typename Isa::Ints;
-  using Sum = typename Isa::Counts;
-  using Floats = typename Isa::Floats;
-  static constexpr Tiling kTiling = Isa::kBinaryTiling;
-  static constexpr int kLongestRun = Isa::kLongestCount;
-
-  static Sum accumulate(Sum counts, Vector x, Vector w) { return Isa::count(counts, x ^ w); }
-  static Floats finish(Floats term, Sum counts) {
-    return term - __builtin_convertvector(2 * Isa::total(counts), Floats);
-  }
-};
-
-// A word is two int16 levels. Their products widen to int32, so no sum saturates.
-template <typename Isa>
-struct IntegerArithmetic {
-  using Word = int32_t;
-  using Vector = typename Isa::Ints;
-  using Sum = Vector;
-  using Floats = typename Isa::Floats;
-  static constexpr Tiling kTiling = Isa::kIntegerTiling;
-  static constexpr int kLongestRun = INT32_MAX;
-
-  static Sum accumulate(Sum sum, Vector x, Vector w) { return sum + Isa::dot_pairs(x, w); }
-  static Floats finish(Floats, Sum sum) { return __builtin_convertvector(sum, Floats); }
-};
-
-// One panel of filters over a run of pixels.
-template <typename Word>
+// One panel of filters. Weights and terms are four bytes each, whatever they hold.
 struct Panel {
-  const Word* input;
-  const Word* weights;
-  const float* terms;
-  int terms_stride;
+  const std::byte* input;
+  const uint32_t* weights;
+  const uint32_t* terms;
+  uintptr_t ahead;  // bytes from each row of weights to a line that the next panel will need
 };
 
+// The sums of some pixels and filters, in registers.
 template <typename Isa, typename Arithmetic, int Pixels, int Vectors>
-[[gnu::noinline]] void multiply_tile(const Source& source,
-                                     const Panel<typename Arithmetic::Word>& panel, int pixel,
-                                     float* out, int stride) {
-  using Vector = typename Arithmetic::Vector;
-  using Sum = typename Arithmetic::Sum;
-  using Floats = typename Isa::Floats;
-  constexpr int kLanes = Isa::kLanes;
+class Sums {
+ public:
+  static constexpr bool kIsPaired = std::is_same_v<Arithmetic, typename Isa::BitPairs>;
+  static constexpr int kRow = (kIsPaired ? 2 : 1) * Vectors * Isa::kLanes;  // weights at one k
 
-  const typename Arithmetic::Word* patches[Pixels];
-  const float* terms[Pixels];
-  for (int p = 0; p < Pixels; ++p) {
-    patches[p] = panel.input + source.starts[pixel + p];
-    asm("" : "+r"(patches[p]));  // Or the compiler redoes that addition at every k.
-    terms[p] = panel.terms + int64_t(source.kinds[pixel + p]) * panel.terms_stride;
+  void add(const std::byte* const (&patches)[Pixels], uint32_t offset, const uint32_t* weights) {
+    Vector w[kRow / kLanes];
+    unrolled<kRow / kLanes>([&](auto v) { w[v] = load<Vector>(weights + v * kLanes); });
+    unrolled<Pixels>([&](auto p) {
+      const Vector x = broadcast<Vector>(load<Word>(patches[p] + offset));
+      Sum* sums = sums_[p];
+      if constexpr (kIsPaired) {
+        const std::byte* second = patches[p] + offset + sizeof(Word);
+        const Vector x12 = broadcast<Vector>(load<Word>(second));
+        x12_counts_[p] += Arithmetic::count_word(second);
+        unrolled<Vectors>(
+            [&](auto v) { sums[v] = Arithmetic::add(sums[v], x, x12, w[v], w[Vectors + v]); });
+      } else {
+        unrolled<Vectors>([&](auto v) { sums[v] = Arithmetic::add(sums[v], x, w[v]); });
+      }
+    });
   }
 
-  // Narrow counters must be emptied every so often. From then on `out` holds the running term.
-  const auto* weights = panel.weights;
-  const int32_t* offsets = source.offsets;
-  for (int left = source.depth; left > 0;) {
-    const int run = smaller(left, Arithmetic::kLongestRun);
-    Sum sums[Pixels][Vectors];
-#pragma GCC unroll 32
-    for (int i = 0; i < Pixels * Vectors; ++i) sums[i / Vectors][i % Vectors] = Sum{};
-
-    for (const int32_t* end = offsets + run; offsets != end; weights += Vectors * kLanes) {
-      const int64_t offset = *offsets++;
-      Vector w[Vectors];
-#pragma GCC unroll 8
-      for (int v = 0; v < Vectors; ++v) w[v] = load<Vector>(weights + v * kLanes);
-#pragma GCC unroll 8
-      for (int p = 0; p < Pixels; ++p) {
-        const Vector x = broadcast<Vector>(patches[p][offset]);
-#pragma GCC unroll 8
-        for (int v = 0; v < Vectors; ++v) sums[p][v] = Arithmetic::accumulate(sums[p][v], x, w[v]);
+  // Writes a pixel's sums plus what stands in `before`: as floats, or else as int32 to go on from.
+  void write(int p, const void* before, uint32_t factor, bool as_floats, float* row) const {
+    unrolled<Vectors>([&](auto v) {
+      Vector result = load<Vector>(static_cast<const Word*>(before) + v * kLanes);
+      const Vector sum = Arithmetic::total(sums_[p][v]);
+      if constexpr (kIsFloat) {
+        result += sum;
+      } else {
+        result += kIsPaired ? 2 * x12_counts_[p] - 4 * sum : kIsBinary ? -2 * sum : factor * sum;
+        if (as_floats) result = Vector(__builtin_convertvector(typename Isa::Ints(result), Floats));
       }
-    }
+      store(row + v * kLanes, result);
+    });
+  }
 
-#pragma GCC unroll 8
-    for (int p = 0; p < Pixels; ++p) {
-      float* row = out + int64_t(p) * stride;
-#pragma GCC unroll 8
-      for (int v = 0; v < Vectors; ++v) {
-        const Floats term = load<Floats>(terms[p] + v * kLanes);
-        store(row + v * kLanes, Arithmetic::finish(term, sums[p][v]));
-      }
-      terms[p] = row;
-    }
-    left -= run;
+ private:
+  using Floats = typename Isa::Floats;
+  using Sum = typename Arithmetic::Sum;
+  static constexpr int kLanes = Isa::kLanes;
+  static constexpr bool kIsFloat = std::is_same_v<Arithmetic, typename Isa::Reals>;
+  static constexpr bool kIsBinary = std::is_same_v<Arithmetic, typename Isa::Bits>;
+  using Vector = std::conditional_t<kIsFloat, Floats, typename Isa::Words>;
+  using Word = std::conditional_t<kIsFloat, float, uint32_t>;
+
+  Sum sums_[Pixels][Vectors] = {};
+  uint32_t x12_counts_[Pixels] = {};
+};
+
+// Narrow sums must be emptied after each run. Between runs, `out` holds the totals so far.
+template <typename Isa, typename Arithmetic, int Pixels, int Vectors>
+[[gnu::noinline, gnu::flatten]] void multiply_tile(const Source& source, const Panel& panel,
+                                                   int pixel, float* out, int64_t stride) {
+  const std::byte* patches[Pixels];
+  const uint32_t* starts = source.starts + pixel;
+  unrolled<Pixels>([&](auto p) { patches[p] = opaque(panel.input + starts[p]); });
+
+  const uint32_t* weights = panel.weights;
+  const uint32_t *offsets = source.offsets, *const last = offsets + source.depth;
+  const uintptr_t ahead = panel.ahead;
+  for (bool is_first = true, is_last = false; !is_last; is_first = false) {
+    is_last = Arithmetic::kCapacity == kUnlimited || last - offsets <= source.run;
+    const uint32_t* end = is_last ? last : offsets + source.run;
+    Sums<Isa, Arithmetic, Pixels, Vectors> sums;
+    do {
+      prefetch(weights, ahead);
+      sums.add(patches, *offsets, weights);
+      weights += sums.kRow;
+    } while (++offsets != end);
+
+    const uint32_t *terms = panel.terms, *borders = source.borders + pixel, factor = source.factor;
+    unrolled<Pixels>([&](auto p) {
+      float* row = out + p * stride;
+      sums.write(p, is_first ? terms + borders[p] : static_cast<const void*>(row), factor, is_last,
+                 row);
+    });
   }
 }
 
-// Runs the smallest tile that covers `pixels` × `vectors`.
+// Runs the tile of just `pixels` × `vectors`.
 template <typename Isa, typename Arithmetic, int Pixels, int Vectors, typename... Arguments>
 void multiply_fitted(int pixels, int vectors, const Arguments&... arguments) {
   if constexpr (Pixels > 1) {
@@ -131,27 +136,48 @@ void multiply_fitted(int pixels, int vectors, const Arguments&... arguments) {
   multiply_tile<Isa, Arithmetic, Pixels, Vectors>(arguments...);
 }
 
-// A group's last vector may spill into the next group's channels, which are written after it, or
-// into the spare vector that ends each pixel of the tile.
+// Asks for the part of the span's tensor that belongs to a tile, to come while the tile is summed.
+template <int Filters>
+inline void prefetch_tensor(const Span& span, int first, int count, int channel) {
+  if (span.tensor == nullptr) return;
+  for (int p = span.pixel + first; count-- > 0; ++p) {
+    const std::byte* row = span.tensor + span.tensor_pixels[p] + channel * sizeof(float);
+    unrolled<ceil_div(Filters, kLine)>([&](auto i) { __builtin_prefetch(row + i * kCacheLine); });
+  }
+}
+
+// A span holds whole panels of the only group, or else every group. A group's last vector may spill
+// into the next group's channels, which are written after it, or into the tile's spare line.
 template <typename Isa, typename Arithmetic>
-void multiply(const Source& source, const Memory& memory, const Span& span) {
-  using Word = typename Arithmetic::Word;
-  constexpr Tiling kTiling = Arithmetic::kTiling;
-  constexpr int kVectors = kTiling.filters / Isa::kLanes;
-  const int filters = span.channels / source.groups;
-  const int padded = ceil_div(filters, Isa::kLanes) * Isa::kLanes;
+void multiply(const Source& source, int channels, const std::byte* input, const Span& span) {
+  constexpr int kPixels = Arithmetic::kTiling.pixels, kFilters = Arithmetic::kTiling.filters;
+  constexpr int kVectors = kFilters / Isa::kLanes;
+  constexpr int64_t kRow = Sums<Isa, Arithmetic, kPixels, kVectors>::kRow;
+  constexpr int kRowLines = ceil_div(kRow * sizeof(uint32_t), kCacheLine);
+  const int filters = channels / source.groups, padded = round_up(filters, Isa::kLanes);
+  const int end = smaller(span.channel + span.channels, filters);
 
   for (int group = 0; group < source.groups; ++group) {
-    for (int filter = 0; filter < padded; filter += kTiling.filters) {
+    for (int filter = span.channel; filter < end; filter += kFilters) {
       const int64_t index = int64_t(group) * padded + filter;
-      const Panel<Word> panel = {memory.at<Word>(source.input) + group * source.group_stride,
-                                 static_cast<const Word*>(source.weights) + index * source.depth,
-                                 source.terms + index, source.groups * padded};
-      for (int p = 0; p < span.count; p += kTiling.pixels) {
-        float* out = span.tile + int64_t(p) * span.stride + group * filters + filter;
-        multiply_fitted<Isa, Arithmetic, kTiling.pixels, kVectors>(
-            span.count - p, (padded - filter) / Isa::kLanes, source, panel, span.first + p, out,
-            span.stride);
+      Panel panel = {
+          input + group * source.group_stride,
+          static_cast<const uint32_t*>(source.weights) + index * source.depth * (kRow / kFilters),
+          static_cast<const uint32_t*>(source.terms) + index, 0};
+      const uintptr_t to_next = index + kFilters < int64_t(source.groups) * padded
+                                    ? source.depth * kRow * sizeof(uint32_t)
+                                    : uintptr_t(source.next_weights) - uintptr_t(panel.weights);
+      const int channel = group * filters + filter;
+      for (int p = 0, pixels; p < span.pixels; p += pixels) {
+        // Two middling tiles are faster than a full one and a thin one.
+        const int left = span.pixels - p;
+        pixels = kPixels < left && left < 2 * kPixels ? left / 2 : smaller(left, kPixels);
+        // The tiles take turns with the lines of each row of the next panel.
+        panel.ahead = to_next + unsigned(span.pixel + p) / kPixels % kRowLines * kCacheLine;
+        prefetch_tensor<kFilters>(span, p, pixels, channel);
+        multiply_fitted<Isa, Arithmetic, kPixels, kVectors>(
+            pixels, (padded - filter) / Isa::kLanes, source, panel, span.pixel + p,
+            span.tile + int64_t(p) * span.stride + channel - span.channel, span.stride);
       }
     }
   }

@@ -1,141 +1,182 @@
-// The steps that follow a pass's source. Each operation rounds to float32 on its own, as in the
-// NumPy evaluator, so that a value near a threshold gets the same sign on every machine.
+// The steps that follow a stage's source. A block of the tile is loaded into registers once, and
+// goes through all of them there.
+//
+// Each operation rounds to float32 on its own, as in the NumPy evaluator, so that a value near a
+// threshold gets the same sign on every machine.
 #pragma once
 
-#include "../kernels.h"
 #include "vectors.h"
 
 namespace qnet {
 namespace {
 
-// A span's first pixel in some tensor, and the distance between that tensor's pixels.
-struct Rows {
-  float* data;
-  int stride;
+// Gives each of the four nibbles a byte of its own.
+inline uint32_t spread(uint32_t bits) {
+  bits = (bits | bits << 8) & 0x00ff00ff;
+  return (bits | bits << 4) & 0x0f0f0f0f;
+}
+
+template <typename Isa, int Pixels, int Lines>
+class Block {
+ public:
+  // `channels` is the length of a row of a step's values.
+  Block(const float* tile, int64_t stride, int pixel, int channel, int channels)
+      : pixel_(pixel), channel_(channel), channels_(channels) {
+    unrolled<Pixels>([&](auto p) {
+      const float* row = opaque(tile + p * stride);
+      unrolled<kVectors>([&](auto v) { x_[p][v] = load<Floats>(row + v * kLanes); });
+    });
+  }
+
+  void apply(const Step step, const Memory& memory) {
+    switch (step.kind) {
+      case StepKind::kAffine:
+        return map<2>(step, [](Floats x, const Floats* a) { return x * a[0] + a[1]; });
+      case StepKind::kPRelu:
+        return map<1>(step, [](Floats x, const Floats* a) { return x >= 0 ? x : x * a[0]; });
+      case StepKind::kClip:
+        return map<2>(step, [](Floats x, const Floats* a) {
+          return Isa::lesser(a[1], Isa::larger(a[0], x));
+        });
+      case StepKind::kCompare:
+        return map<2>(step, [](Floats x, const Floats* a) {
+          return x * a[0] >= a[1] ? broadcast<Floats>(1.0f) : Floats{};
+        });
+      case StepKind::kRound:
+        return map<5>(step, code);
+      case StepKind::kAdd:
+        return visit<float>(step, memory, [](Floats& x, float* y) { x += load<Floats>(y); });
+      case StepKind::kMultiply:
+        return visit<float>(step, memory, [](Floats& x, float* y) { x *= load<Floats>(y); });
+      case StepKind::kStore:
+        return visit<float>(step, memory, [](Floats x, float* y) { store(y, x); });
+      case StepKind::kStoreBits:
+        return store_bits<false>(step, memory);
+      case StepKind::kStoreBitPairs:
+        if constexpr (Lines == 4) store_bits<true>(step, memory);
+        return;
+      case StepKind::kStoreBytes:
+        return store_codes<int8_t>(step, memory, [](auto... a) { Isa::store_bytes(a...); });
+      case StepKind::kStoreShorts:
+        return store_codes<int16_t>(step, memory, [](auto... a) { Isa::store_shorts(a...); });
+    }
+    __builtin_unreachable();
+  }
+
+ private:
+  using Floats = typename Isa::Floats;
+  static constexpr int kLanes = Isa::kLanes, kPerLine = kLine / kLanes, kVectors = Lines * kPerLine;
+
+  // A NaN gets the lowest code.
+  static Floats code(Floats x, const Floats* a) {
+    return Isa::lesser(Isa::larger(Isa::round((x - a[0]) / a[1]) + a[2], a[3]), a[4]);
+  }
+
+  Floats value(const Step& step, int64_t row, int v) const {
+    return load<Floats>(opaque(step.values + row * channels_ + channel_) + v * kLanes);
+  }
+
+  // Calls function(p, v, the step's values for that vector).
+  template <int Rows, typename Function>
+  void with_values(const Step& step, Function function) {
+    unrolled<kVectors>([&](auto v) {
+      Floats values[Rows];
+      unrolled<Rows>([&](auto row) { values[row] = value(step, row, v); });
+      unrolled<Pixels>([&](auto p) { function(p, v, values); });
+    });
+  }
+
+  template <int Rows, typename Function>
+  void map(const Step& step, Function function) {
+    with_values<Rows>(step, [&](auto p, auto v, auto* a) { x_[p][v] = function(x_[p][v], a); });
+  }
+
+  // The block's first channel of each pixel in the step's tensor, which has `Per` channels to a T.
+  template <typename T, int Per = 1>
+  void locate(const Step& step, const Memory& memory, T* (&rows)[Pixels]) const {
+    std::byte* tensor = memory.at(step.tensor) + channel_ / Per * sizeof(T);
+    const uint32_t* pixels = opaque(step.pixels + pixel_);
+    unrolled<Pixels>([&](auto p) { rows[p] = reinterpret_cast<T*>(tensor + pixels[p]); });
+  }
+
+  template <typename T, typename Function>
+  void visit(const Step& step, const Memory& memory, Function function) {
+    T* rows[Pixels];
+    locate(step, memory, rows);
+    unrolled<Pixels>([&](auto p) {
+      unrolled<kVectors>([&](auto v) { function(x_[p][v], rows[p] + v * kLanes); });
+    });
+  }
+
+  template <typename T, typename Store>
+  void store_codes(const Step& step, const Memory& memory, Store narrow) {
+    T* rows[Pixels];
+    locate(step, memory, rows);
+    with_values<5>(step, [&](auto p, auto v, auto* a) {
+      narrow(rows[p] + v * kLanes, __builtin_convertvector(code(x_[p][v], a), typename Isa::Ints));
+    });
+  }
+
+  // In pairs, every second word is stored xor the one before it.
+  template <bool InPairs>
+  void store_bits(const Step& step, const Memory& memory) {
+    using Line = std::conditional_t<Isa::kBitsPerWord == 32, uint16_t, uint32_t>;
+    constexpr int kPerWord = Isa::kBitsPerWord / kLine;
+    Line* rows[Pixels];
+    locate<Line, kLine>(step, memory, rows);
+    const auto signs = [&](auto p, int line) {
+      uint16_t bits = 0;
+      unrolled<kPerLine>([&](auto i) {
+        const int v = line * kPerLine + i;
+        bits |= Isa::at_least(x_[p][v] * value(step, 0, v), value(step, 1, v)) << i * kLanes;
+      });
+      return bits;
+    };
+    const auto put = [&](int p, int line, uint16_t bits) {
+      rows[p][line] = Isa::kBitsPerWord == 32 ? bits : spread(bits);
+    };
+    unrolled<Lines>([&](auto line) {
+      if constexpr (!InPairs || line / kPerWord % 2 == 0) {
+        unrolled<Pixels>([&](auto p) {
+          const uint16_t first = signs(p, line);
+          put(p, line, first);
+          if constexpr (InPairs) put(p, line + kPerWord, first ^ signs(p, line + kPerWord));
+        });
+      }
+    });
+  }
+
+  Floats x_[Pixels][kVectors];
+  const int64_t pixel_, channel_, channels_;
 };
 
-inline Rows rows(const Span& span) { return {span.tile, span.stride}; }
-
-inline Rows rows(const Memory& memory, Place tensor, const Span& span) {
-  const int stride = ceil_div(span.channels, kChannelAlignment) * kChannelAlignment;
-  return {memory.at<float>(tensor) + int64_t(span.first) * stride, stride};
-}
-
-// to = function(to, from)
-template <typename Isa, typename Function>
-inline void combine(Rows to, Rows from, const Span& span, Function function) {
-  using Floats = typename Isa::Floats;
-  const int count = span.count, channels = span.channels;
-  for (int p = 0; p < count; ++p, to.data += to.stride, from.data += from.stride) {
-    for (int c = 0; c < channels; c += Isa::kLanes) {
-      store(to.data + c, function(load<Floats>(to.data + c), load<Floats>(from.data + c)));
-    }
+// Takes `Lines` lines of every pixel from `p` on through the steps, `Pixels` at a time.
+template <typename Isa, int Pixels, int Lines>
+[[gnu::noinline, gnu::flatten]] void apply_lines(const Step* first, const Step* end, int channels,
+                                                 const Memory& memory, const Span& span, int p,
+                                                 int c) {
+  for (; p + Pixels <= span.pixels; p += Pixels) {
+    Block<Isa, Pixels, Lines> block(span.tile + int64_t(p) * span.stride + c, span.stride,
+                                    span.pixel + p, span.channel + c, channels);
+    for (const Step* step = first; step != end; ++step) block.apply(*step, memory);
+  }
+  if constexpr (Pixels > 1) {
+    if (p < span.pixels) apply_lines<Isa, 1, Lines>(first, end, channels, memory, span, p, c);
   }
 }
 
 template <typename Isa>
-inline void copy(Rows to, Rows from, const Span& span) {
-  combine<Isa>(to, from, span, [](auto, auto x) { return x; });
-}
-
-// tile = function(tile, first[channel], second[channel])
-template <typename Isa, typename Function>
-inline void map_channels(const Step& step, const Span span, Function function) {
-  using Floats = typename Isa::Floats;
-  for (int c = 0; c < span.channels; c += Isa::kLanes) {
-    const Floats first = load<Floats>(step.first + c), second = load<Floats>(step.second + c);
-    float* x = span.tile + c;
-#pragma GCC unroll 4
-    for (int p = 0; p < span.count; ++p, x += span.stride) {
-      store(x, function(load<Floats>(x), first, second));
-    }
+void apply(const Step* first, const Step* end, int channels, const Memory& memory,
+           const Span& span) {
+  constexpr Tiling kTiling = Isa::kStepTiling;
+  const int padded = round_up(channels, kLine);
+  int c = 0;
+  for (; c + kTiling.filters <= span.channels; c += kTiling.filters) {
+    apply_lines<Isa, kTiling.pixels, kTiling.filters / kLine>(first, end, padded, memory, span, 0,
+                                                              c);
   }
-}
-
-// tile = function(tile, the step's tensor)
-template <typename Isa, typename Function>
-inline void map_pairs(const Step& step, const Memory& memory, const Span& span, Function function) {
-  const Rows other =
-      step.one_pixel ? Rows{memory.at<float>(step.tensor), 0} : rows(memory, step.tensor, span);
-  combine<Isa>(rows(span), other, span, function);
-}
-
-// For functions that go through float64, a value at a time.
-template <typename Function>
-inline void map_values(const Span span, Function function) {
-  for (int p = 0; p < span.count; ++p) {
-    float* x = span.tile + int64_t(p) * span.stride;
-    for (int c = 0; c < span.channels; ++c) x[c] = float(function(double(x[c])));
-  }
-}
-
-// To the nearest whole number, ties to even; a NaN becomes -infinity. Adding 2^23 leaves no bits
-// for a fraction.
-template <typename Floats>
-inline Floats round_to_whole(Floats x) {
-  constexpr float kWhole = 0x1p23f;
-  const Floats up = x < kWhole ? (x + kWhole) - kWhole : x;
-  const Floats down = x > -kWhole ? (x - kWhole) + kWhole : x;
-  return x >= 0 ? up : x < 0 ? down : broadcast<Floats>(-__builtin_inff());
-}
-
-// Writes 16 channels at a time. The bits of spare channels mean nothing; staging drops them.
-template <typename Isa>
-inline void pack_signs(const Step& step, const Memory& memory, const Span span) {
-  using Floats = typename Isa::Floats;
-  constexpr int kVectors = kChannelAlignment / Isa::kLanes;
-  const int halves = ceil_div(span.channels, kChannelAlignment);
-  uint16_t* out = memory.at<uint16_t>(step.tensor) + int64_t(span.first) * halves;
-  for (int half = 0; half < halves; ++half) {
-    Floats direction[kVectors], threshold[kVectors];
-    std::memcpy(direction, step.first + half * kChannelAlignment, sizeof(direction));
-    std::memcpy(threshold, step.second + half * kChannelAlignment, sizeof(threshold));
-    const float* x = span.tile + half * kChannelAlignment;
-    for (int p = 0; p < span.count; ++p, x += span.stride) {
-      unsigned bits = 0;
-      for (int v = 0; v < kVectors; ++v) {
-        const Floats directed = load<Floats>(x + v * Isa::kLanes) * direction[v];
-        bits |= Isa::at_least(directed, threshold[v]) << v * Isa::kLanes;
-      }
-      out[int64_t(p) * halves + half] = uint16_t(bits);
-    }
-  }
-}
-
-template <typename Isa>
-void apply(const Step& step, const Memory& memory, const Span& span) {
-  using Floats = typename Isa::Floats;
-  switch (step.kind) {
-    case StepKind::kAffine:
-      return map_channels<Isa>(
-          step, span, [](Floats x, Floats scale, Floats shift) { return x * scale + shift; });
-    case StepKind::kPRelu:
-      return map_channels<Isa>(
-          step, span, [](Floats x, Floats slope, Floats) { return x >= 0 ? x : x * slope; });
-    case StepKind::kClip:
-      return map_channels<Isa>(step, span, [](Floats x, Floats low, Floats high) {
-        return x < low ? low : x > high ? high : x;
-      });
-    case StepKind::kCompare:
-      return map_channels<Isa>(step, span, [](Floats x, Floats direction, Floats threshold) {
-        return x * direction >= threshold ? broadcast<Floats>(1.0f) : Floats{};
-      });
-    case StepKind::kRound:
-      return map_channels<Isa>(step, span, [](Floats x, Floats origin, Floats size) {
-        return round_to_whole((x - origin) / size);
-      });
-    case StepKind::kTanh:
-      return map_values(span, [](double x) { return __builtin_tanh(x); });
-    case StepKind::kSigmoid:
-      return map_values(span, [](double x) { return 1 / (1 + __builtin_exp(-x)); });
-    case StepKind::kAdd:
-      return map_pairs<Isa>(step, memory, span, [](Floats x, Floats y) { return x + y; });
-    case StepKind::kMultiply:
-      return map_pairs<Isa>(step, memory, span, [](Floats x, Floats y) { return x * y; });
-    case StepKind::kStore:
-      return copy<Isa>(rows(memory, step.tensor, span), rows(span), span);
-    case StepKind::kSign:
-      return pack_signs<Isa>(step, memory, span);
+  for (; c < span.channels; c += kLine) {
+    apply_lines<Isa, kTiling.pixels, 1>(first, end, padded, memory, span, 0, c);
   }
 }
 

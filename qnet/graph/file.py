@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
@@ -67,7 +68,7 @@ def checksum(document: dict[str, Any], tensors: Tensors) -> str:
     digest = hashlib.sha256(_canonical(document).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(_canonical([name, tensor.dtype.name, tensor.shape]).encode())
-        digest.update(tensor.tobytes())
+        digest.update(np.ascontiguousarray(tensor).data)
     return digest.hexdigest()
 
 

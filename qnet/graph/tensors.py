@@ -87,6 +87,12 @@ class Quantized:
             np.int16
         )
 
+    def level_range(self) -> tuple[int, int]:
+        """The lowest and the highest level that occur."""
+        rows = self.codes.reshape(len(self.codes), -1)
+        ends = Quantized(np.stack([rows.min(axis=1), rows.max(axis=1)], axis=1), self.grid).levels()
+        return int(ends.min()), int(ends.max())
+
 
 Value = Floats | Quantized
 
@@ -110,6 +116,11 @@ def pack_codes(codes: Bytes, bits: int) -> Bytes:
 
 
 def unpack_codes(packed: Bytes, bits: int, count: int) -> Bytes:
+    if bits == MAX_BITS:
+        return packed[:count]
+    if bits in (2, 4):
+        shifted = [packed >> np.uint8(shift) for shift in range(0, 8, bits)]
+        return np.stack(shifted, axis=1).ravel()[:count] & np.uint8(2**bits - 1)
     stream = np.unpackbits(packed, count=count * bits, bitorder="little")
     codes = stream[::bits]
     for bit in range(1, bits):

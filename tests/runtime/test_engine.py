@@ -1,6 +1,9 @@
 import os
+import sys
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 
 import numpy as np
 import pytest
@@ -12,7 +15,8 @@ from qnet.errors import ArgumentError, DeviceError
 from qnet.models import resnet
 from qnet.nn import QConv2d, QLinear
 from qnet.runtime import PackedModel
-from tests.helpers import scrambled
+from qnet.runtime.cpu import CpuEngine
+from tests.helpers import run_python, scrambled
 from tests.random_graphs import RandomGraph
 
 
@@ -28,13 +32,6 @@ def path(tmp_path_factory):
 @pytest.fixture
 def x():
     return np.random.default_rng(0).standard_normal((11, 3, 61, 75), np.float32)
-
-
-@pytest.mark.parametrize("first_seed", [0, 100, 200])
-def test_random_graphs_equal_the_numpy_evaluator(isa, first_seed):
-    for seed in range(first_seed, first_seed + 100):
-        case = RandomGraph(seed)
-        case.check(PackedModel(case.graph, threads=1 + seed % 3)(case.input))
 
 
 def test_a_resnet_agrees_with_the_numpy_evaluator(isa, path, x):
@@ -69,6 +66,62 @@ def test_a_forked_child_can_use_its_parents_model(path, x):
     if child == 0:
         os._exit(int(not np.array_equal(model(x[:1]), expected)))
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_fork_while_another_thread_calls_the_model(path, x):
+    model = qnet.load(path, threads=2)
+    expected, busy = model(x[:1]), np.tile(x, (30, 1, 1, 1))
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(model, busy)
+        while not (call.running() or call.done()):
+            pass
+        time.sleep(0.005)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            child = os.fork()
+        if child == 0:
+            os._exit(int(not np.array_equal(model(x[:1]), expected)))
+        assert os.waitpid(child, 0)[1] == 0
+    assert np.array_equal(call.result()[:1], expected)
+
+
+def test_python_runs_while_the_engine_does(path, x):
+    """With no switch between threads by the clock, only a released GIL lets this one go on."""
+    model, batch, calls = qnet.load(path, threads=1), np.tile(x, (30, 1, 1, 1)), []
+    thread, interval = Thread(target=lambda: calls.append(model(batch))), sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        thread.start()
+        finished_first = bool(calls)
+        thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert (finished_first, len(calls)) == (False, 1)
+
+
+def test_working_memory_grows_with_neither_batch_nor_calls(path):
+    """In a fresh process, since freed memory here would hide an allocation."""
+    result = run_python(f"""
+        import numpy as np, psutil, qnet
+        model, x = qnet.load({str(path)!r}, threads=2), np.ones((401, 3, 61, 75), "f4")
+        model(x[:5])
+        before = psutil.Process().memory_info().rss
+        model(x)
+        for _ in range(200):
+            model(x[:1])
+        print(psutil.Process().memory_info().rss - before)""")
+    assert int(result.stdout) < 1_000_000, result.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity masks")
+def test_the_default_thread_count_follows_affinity(path):
+    graph, allowed = qnet.load(path).graph, os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(allowed)])
+    try:
+        assert CpuEngine(graph).threads == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
+    CpuEngine(graph, 2)(np.zeros((1, *graph.input_shape), np.float32))
+    assert os.sched_getaffinity(0) == allowed
 
 
 @pytest.mark.parametrize(
@@ -127,11 +180,3 @@ def test_the_largest_8_bit_sums_are_exact(isa, tmp_path):
     model = qnet.load(qnet.export(layer, x, tmp_path / "m.qnet").path)
     assert np.array_equal(model(x.numpy()), model.graph.evaluate(x.numpy()))
     assert model(x.numpy())[0].tolist() == pytest.approx([127 * 4096, -127 * 4096])
-
-
-def test_nan_and_infinity_behave_as_in_numpy(isa):
-    for seed in range(150):
-        case = RandomGraph(seed)
-        if case.graph.output not in case.inexact:
-            case.input.flat[::7] = np.resize([np.nan, np.inf, -np.inf], case.input.flat[::7].size)
-            case.check(PackedModel(case.graph, threads=1)(case.input))

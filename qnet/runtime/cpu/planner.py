@@ -1,46 +1,53 @@
 """From a graph to the engine's operations.
 
-A pass computes a product or a pool a few pixels at a time, and applies as many of the following
-elementwise nodes as it can while those pixels are in cache. A value is stored only if something
-outside its pass reads it, and as sign bits if that is a binary layer.
+A stage computes a product or a pool a few pixels at a time, and takes them through as many of the
+following elementwise nodes as it can. A value is stored only if something outside its stage reads
+it: as floats, or for a quantized product as codes, straight into that product's padded frame. A
+product that only a pool reads is computed row by row as the pool needs it.
 """
 
 import math
-from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from qnet import graph as g
-from qnet.runtime.cpu import sources
-from qnet.runtime.cpu.native import native
-from qnet.runtime.cpu.steps import channel_step, elementwise_steps
-from qnet.runtime.cpu.storage import LINE, Arena, Layout, Tables, copy_operation, round_up
+import numpy as np
 
-_ARENA, _INPUT, _OUTPUT = native.Space.ARENA, native.Space.INPUT, native.Space.OUTPUT
-_STEP = native.StepKind
-_NOT_ELEMENTWISE = g.Product, g.Pool, g.Reshape, g.Concat
+from qnet import graph as g
+from qnet.runtime.cpu import sharing, sources
+from qnet.runtime.cpu.ledger import Ledger
+from qnet.runtime.cpu.native import native
+from qnet.runtime.cpu.products import product_source
+from qnet.runtime.cpu.steps import Steps, can_store, decoder
+from qnet.runtime.cpu.storage import WORD, Layout, Tables
+
+_INPUT, _OUTPUT, _RING = native.Space.INPUT, native.Space.OUTPUT, native.Space.RING
+_STARTS_A_STAGE = g.Product, g.Pool, g.Concat, *sources.FUNCTIONS
+_FEW_CHANNELS = 4  # An input with no more is quantized as it lies, plane by plane.
+
+
+@dataclass(frozen=True)
+class Label:
+    """What one of the engine's operations does, with all that is fused into it."""
+
+    name: str
+    op: str
+    kernel: str = ""  # of a product: floats, bits, bytes or shorts
+    macs: int = 0
 
 
 class Planner:
-    def __init__(self, graph: g.Graph, kernels: Any) -> None:
-        self.graph, self.kernels = graph, kernels
-        self.arena, self.tables = Arena(), Tables()
-        self._operations: list[Any] = []
-        self._floats = {graph.input: Layout.planar(_INPUT, 0, graph.specs[graph.input])}
-        self._bits: dict[str, Layout] = {}
-        self._scratch: list[Layout] = []  # dies with the current pass
-        self._done: set[g.Node] = set()
+    def __init__(self, graph: g.Graph, kernels: Any, threads: int) -> None:
+        self._graph, self._specs = graph, graph.specs
+        self._kernels, self._threads = kernels, threads
+        self.ledger, self.tables = Ledger(graph, kernels), Tables()
+        self.operations: list[Any] = []
+        self.labels: list[Label] = []
 
-        # Who has yet to read each value as floats, and as bits.
-        self._float_readers: defaultdict[str, list[g.Node]] = defaultdict(list)
-        self._bit_readers: defaultdict[str, list[g.Node]] = defaultdict(list)
-        for node in graph.nodes:
-            for name in node.inputs:
-                self._readers_like(node)[name].append(node)
-
-    def plan(self) -> list[Any]:
-        for node in self.graph.nodes:
-            if node in self._done:
+    def plan(self) -> None:
+        for node in self._graph.nodes:
+            if isinstance(node, g.Round):
+                self._quantize_planes(node)
+            if node in self.ledger.done:
                 continue
             if isinstance(node, g.Reshape):
                 self._reshape(node)
@@ -48,156 +55,157 @@ class Planner:
                 self._concat(node)
             else:
                 self._pass(node)
-            self._release_dead()
-        output = self.graph.output
-        target = Layout.planar(_OUTPUT, 0, self.graph.specs[output])
-        return [*self._operations, copy_operation(self._floats[output], target)]
+            self.ledger.release_dead()
+        output = self._graph.output
+        self._copy(output, self.ledger.floats[output], Layout.planar(_OUTPUT, self._specs[output]))
+
+    def _emit(self, work: Any, tasks: sharing.Tasks, label: Label) -> None:
+        firsts = np.cumsum([0, *map(len, tasks)])
+        table = np.array([task for own in tasks for task in own])
+        self.operations.append(native.Operation(work, *map(self.tables.offsets, (table, firsts))))
+        self.labels.append(label)
+
+    def _copy(self, name: str, source: Layout, target: Layout) -> None:
+        work = native.Copy(source.view, target.view, *source.shape)
+        self._emit(work, sharing.by_rows(g.Spec(source.shape), self._threads), Label(name, "copy"))
 
     def _reshape(self, node: g.Reshape) -> None:
         """Copy the value into channel order, and from there into its new pixels."""
-        before, after = self.graph.specs[node.inputs[0]], self.graph.specs[node.name]
-        offset = self.arena.take(math.prod(before.shape))
-        old, new = (Layout.planar(_ARENA, offset, spec) for spec in (before, after))
-        result = self._floats[node.name] = self._new_floats(after)
-        self._operations.append(copy_operation(self._floats[node.inputs[0]], old))
-        self._operations.append(copy_operation(new, result, clear=result))
-        self._scratch.append(old)
-        self._finish(node)
+        old = self.ledger.new_scratch(self._specs[node.inputs[0]])
+        new = replace(Layout.planar(old.space, self._specs[node.name]), offset=old.offset)
+        self._copy(node.name, self.ledger.floats[node.inputs[0]], old)
+        self._copy(node.name, new, self.ledger.new_floats(node.name))
+        self.ledger.finish(node)
 
     def _concat(self, node: g.Concat) -> None:
-        result = target = self._floats[node.name] = self._new_floats(self.graph.specs[node.name])
+        target = self.ledger.new_floats(node.name)
         for name in node.inputs:
-            part, clear = self._floats[name], result if target is result else None
-            self._operations.append(copy_operation(part, target, clear))
-            target = replace(target, offset=target.offset + part.shape[0])
-        self._finish(node)
+            part = self.ledger.floats[name]
+            self._copy(node.name, part, target)
+            target = replace(target, offset=target.offset + part.shape[0] * WORD)
+        self.ledger.finish(node)
+
+    def _quantize_planes(self, node: g.Round) -> None:
+        """Spare an image the trip through lines of 16 channels on its way to a quantized stem."""
+        x, waiting = self.ledger.floats.get(node.inputs[0]), self.ledger.awaiting_codes(node.name)
+        if x is None or x.space != _INPUT or x.shape[0] > _FEW_CHANNELS or not waiting:
+            return
+        channels, *size = x.by_rows().shape
+        steps = Steps(channels, self.tables)
+        for product in waiting:
+            target = self.ledger.new_frame(product, planar=True).by_rows()
+            steps.store_codes(node, self.ledger.forms[product], target)
+        source = sources.tensor_source(x.by_rows(), self.tables)
+        stage = native.Stage(source, steps.list, *size, channels)
+        tasks = sharing.by_spans(g.Spec((channels, *size)), node, self._threads)
+        self._emit(native.Pass(stage), tasks, Label(node.name, node.op))
+        if not self.ledger.is_wanted(node.name):
+            self.ledger.finish(node)
 
     def _pass(self, node: g.Node) -> None:
-        steps: list[Any] = []
+        busy = set(node.inputs)  # Neighbouring pixels, or threads, still read these.
+        stage, last = self._stage(node, busy)
+        x = self.ledger.floats.get(last)
+        if x is None or x.space != _RING:
+            tasks = sharing.by_spans(self._specs[last], node, self._threads)
+            return self._emit(native.Pass(stage), tasks, self._label(node))
+        (pool,) = self.ledger.readers[last]
+        assert isinstance(pool, g.Pool)
+        feeder = native.Feeder(stage, self.tables.offsets(sources.needed_rows(pool, x)))
+        pooled, _ = self._stage(pool, busy)
+        tasks = sharing.by_rows(self._specs[pool.name], self._threads, most=None)
+        return self._emit(native.Pass(pooled, feeder), tasks, self._label(node, pool))
+
+    def _stage(self, node: g.Node, busy: set[str]) -> tuple[Any, str]:
+        """The stage that starts with the node, and the value that it ends with."""
+        held = node.name if isinstance(node, _STARTS_A_STAGE) else node.inputs[0]
+        spec = self._specs[held]
+        steps = Steps(spec.channels, self.tables)
+        source = self._source(node, steps)
+        if held == node.name:
+            self.ledger.finish(node)
+        combined: list[str] = []  # Each pixel of these is read before any is stored over it.
+        while True:
+            self._store_codes(held, steps)
+            follower = next((n for n in self.ledger.readers[held] if self._follows(n, held)), None)
+            if isinstance(node, g.Product) and (pool := self._only_pool(held, steps)):
+                steps.store(self.ledger.new_ring(held, pool.window.reach[0]))
+            elif self._is_read_later(held, follower) and held not in self.ledger.floats:
+                steps.store(self.ledger.new_floats(held, [n for n in combined if n not in busy]))
+            if follower is None:
+                busy.update(combined)
+                return native.Stage(source, steps.list, *spec.size, spec.channels), held
+            if isinstance(follower, g.Pairwise):
+                other = follower.inputs[follower.inputs[0] == held]
+                steps.combine(follower, self._pixels(other), math.prod(spec.size))
+                if self._specs[other].size == spec.size:
+                    combined.append(other)
+            else:
+                steps.elementwise(follower)
+            self.ledger.finish(follower)
+            held = follower.name
+
+    def _source(self, node: g.Node, steps: Steps) -> Any:
         if isinstance(node, g.Product):
-            source, held = self._product(node, steps), node.name
-            self._finish(node)
-        elif isinstance(node, g.Pool):
-            source, held = sources.pool(node, self._pixels(node.inputs[0]), self.tables), node.name
-            self._finish(node)
-        else:
-            held = node.inputs[0]
-            source = native.Source(native.SourceKind.TENSOR, self._pixels(held).place)
-        spec = self.graph.specs[held]
-        while following := self._advance(held, steps):
-            held = following
-        self._operations.append(native.Pass(source, steps, math.prod(spec.size), spec.channels))
+            return self._product(node, steps)
+        x = self._pixels(node.inputs[0])
+        if isinstance(node, g.Pool):
+            return sources.pool_source(node, x, self.tables)
+        kind = sources.FUNCTIONS.get(type(node), native.SourceKind.TENSOR)
+        return sources.tensor_source(x, self.tables, kind)
 
-    def _advance(self, held: str, steps: list[Any]) -> str | None:
-        """Add the steps for the value that the tile holds. Return the one that replaces it."""
-        for sign in [n for n in self._float_readers[held] if isinstance(n, g.Sign)]:
-            self._pack(sign, steps)
-        readers = self._float_readers[held]
-        follower = next((node for node in readers if self._can_follow(node, held)), None)
-        is_read_later = len(readers) > (follower is not None) or held == self.graph.output
-        if is_read_later and held not in self._floats:
-            self._floats[held] = self._new_floats(self.graph.specs[held])
-            steps.append(native.Step(_STEP.STORE, tensor=self._floats[held].place))
-        if follower is None:
-            return None
-        steps += self._elementwise(follower, held)
-        self._finish(follower)
-        return follower.name
+    def _product(self, node: g.Product, steps: Steps) -> Any:
+        (name,), form = node.inputs, self.ledger.forms[node]
+        grid = self._specs[name].grid
+        if grid is not None and not form.is_float:
+            scale = node.sum_scale(grid)
+            if node.bias is not None or (scale != 1).any():
+                steps.affine(scale, 0 if node.bias is None else node.bias)
+        elif any(node.geometry[0].padding):
+            x = self.ledger.floats[name]
+            self._copy(name, x, self.ledger.new_frame(node, planar=x.space == _INPUT))
+        x = self.ledger.frames.get(node) or self.ledger.floats[name]
+        return product_source(node, form, x, grid, self._kernels, self.tables)
 
-    def _can_follow(self, node: g.Node, held: str) -> bool:
-        is_ready = all(name == held or name in self._floats for name in node.inputs)
-        keeps_shape = self.graph.specs[node.name].shape == self.graph.specs[held].shape
-        return is_ready and keeps_shape and not isinstance(node, _NOT_ELEMENTWISE)
+    def _store_codes(self, held: str, steps: Steps) -> None:
+        """Fill the frames of the products that read the held value through a quantizer."""
+        ledger = self.ledger
+        for quantizer in [n for n in ledger.readers[held] if isinstance(n, g.Sign | g.Round)]:
+            for product in ledger.awaiting_codes(quantizer.name):
+                if can_store(quantizer, form := ledger.forms[product]):
+                    steps.store_codes(quantizer, form, ledger.new_frame(product))
+            if not ledger.is_wanted(quantizer.name) and not ledger.awaiting_codes(quantizer.name):
+                ledger.finish(quantizer)
+        for product in ledger.awaiting_codes(held):  # These want a sign as bytes or shorts.
+            grid = self._specs[held].grid
+            assert grid is not None
+            steps.store_codes(decoder(grid), ledger.forms[product], ledger.new_frame(product))
 
-    def _pack(self, sign: g.Sign, steps: list[Any]) -> None:
-        """Store the sign's bits if a binary layer reads them."""
-        spec = self.graph.specs[sign.name]
-        if self._bit_readers[sign.name] and sign.name not in self._bits:
-            bits = Layout.interleaved(self.arena, spec, -(-spec.channels // (2 * LINE)))
-            self._bits[sign.name] = bits
-            vectors = sign.direction, sign.threshold
-            steps.append(channel_step(_STEP.SIGN, *vectors, spec.channels, self.tables, bits.place))
-        if not self._float_readers[sign.name] and sign.name != self.graph.output:
-            self._finish(sign)
+    def _follows(self, node: g.Node, held: str) -> bool:
+        before, after = self._specs[held], self._specs[node.name]
+        is_ready = all(name == held or name in self.ledger.floats for name in node.inputs)
+        keeps_pixels = (before.channels, before.size) == (after.channels, after.size)
+        return is_ready and keeps_pixels and not isinstance(node, _STARTS_A_STAGE)
 
-    def _elementwise(self, node: g.Node, held: str) -> list[Any]:
-        spec = self.graph.specs[node.name]
-        if not isinstance(node, g.Pairwise):
-            return elementwise_steps(node, spec.channels, self.tables)
-        other = node.inputs[1] if node.inputs[0] == held else node.inputs[0]
-        kind = _STEP.ADD if isinstance(node, g.Add) else _STEP.MULTIPLY
-        one_pixel = self.graph.specs[other].shape != spec.shape
-        return [native.Step(kind, tensor=self._pixels(other).place, one_pixel=one_pixel)]
+    def _is_read_later(self, held: str, follower: g.Node | None) -> bool:
+        return len(self.ledger.readers[held]) > (follower is not None) or held == self._graph.output
 
-    def _product(self, node: g.Product, steps: list[Any]) -> Any:
-        grid = self.graph.specs[node.inputs[0]].grid
-        if grid is None or not node.is_integer(grid):
-            return sources.float_product(node, self._pad(node), grid, self.kernels, self.tables)
-        scale, bias = node.sum_scale(grid), 0 if node.bias is None else node.bias
-        if node.bias is not None or (scale != 1).any():
-            steps.append(channel_step(_STEP.AFFINE, scale, bias, len(scale), self.tables))
-        product = sources.binary_product if node.is_binary(grid) else sources.integer_product
-        return product(node, self._stage(node, grid), self.kernels, self.tables)
-
-    def _pad(self, node: g.Product) -> Layout:
-        """The product's float input, inside a border of zeros."""
-        x, (window, _, _) = self._floats[node.inputs[0]], node.geometry
-        if not any(window.padding):
-            return x
-        spec = g.Spec((x.shape[0], *window.padded_size(*x.shape[1:])))
-        if x.space == _INPUT:
-            padded = Layout.planar(_ARENA, self.arena.take(math.prod(spec.shape)), spec)
-        else:
-            padded = Layout.interleaved(self.arena, spec, spec.channels)
-        self._operations.append(copy_operation(x, padded.moved(*window.padding[::2]), clear=padded))
-        self._scratch.append(padded)
-        return padded
-
-    def _stage(self, node: g.Product, grid: g.Grid) -> Layout:
-        """The product's input as bits or levels, padded and in the form that the kernels read."""
-        assert grid.levels is not None
-        (name,), (window, groups, pad_value) = node.inputs, node.geometry
-        if node.is_binary(grid):
-            x, per_word, operation = self._bits[name], self.kernels.bits_per_word, native.StageBits
-            options: list[float] = [pad_value > 0]
-        else:
-            x, per_word, operation = self._floats[name], 2, native.StageLevels
-            options = [pad_value, float(grid.levels.unit[0])]
-        channels, size = x.shape[0] // groups, x.shape[1:]
-        words = groups * -(-channels // per_word)
-        staged = Layout.interleaved(self.arena, g.Spec((words, *window.padded_size(*size))), words)
-        self._operations.append(
-            operation(x.place, staged.place, *size, groups, channels, *window.padding, *options)
-        )
-        self._scratch.append(staged)
-        return staged
+    def _only_pool(self, held: str, steps: Steps) -> g.Pool | None:
+        """The pool that the stage can feed. Threads repeat some rows, so it must store nothing."""
+        match self.ledger.readers[held]:
+            case [g.Pool() as pool] if not steps.has_written and held != self._graph.output:
+                return pool if self._specs[pool.name].size[0] >= 2 * self._threads else None
+        return None
 
     def _pixels(self, name: str) -> Layout:
         """The value pixel by pixel. Only the graph's input is not stored that way at first."""
-        if (x := self._floats[name]).space == _INPUT:
-            pixels = self._floats[name] = self._new_floats(self.graph.specs[name])
-            self._operations.append(copy_operation(x, pixels, clear=pixels))
-        return self._floats[name]
+        if (x := self.ledger.floats[name]).space == _INPUT:
+            self._copy(name, x, self.ledger.new_floats(name))
+        return self.ledger.floats[name]
 
-    def _new_floats(self, spec: g.Spec) -> Layout:
-        return Layout.interleaved(self.arena, spec, round_up(spec.channels))
-
-    def _readers_like(self, node: g.Node) -> defaultdict[str, list[g.Node]]:
-        grid = self.graph.specs[node.inputs[0]].grid
-        reads_bits = isinstance(node, g.Product) and node.is_binary(grid)
-        return self._bit_readers if reads_bits else self._float_readers
-
-    def _finish(self, node: g.Node) -> None:
-        self._done.add(node)
-        for name in node.inputs:
-            self._readers_like(node)[name].remove(node)
-
-    def _release_dead(self) -> None:
-        dead, self._scratch = self._scratch, []
-        for name in [n for n in self._floats if not self._float_readers[n]]:
-            if name != self.graph.output:
-                dead.append(self._floats.pop(name))
-        dead += [self._bits.pop(name) for name in list(self._bits) if not self._bit_readers[name]]
-        for layout in dead:
-            if layout.space == _ARENA:
-                self.arena.release(layout.offset)
+    def _label(self, node: g.Node, pool: g.Pool | None = None) -> Label:
+        if not isinstance(node, g.Product):
+            return Label(node.name, node.op)
+        op = f"{node.op} {'×'.join(map(str, node.weight.shape))}" + (f", {pool.op}" if pool else "")
+        macs = math.prod(node.weight.shape) * math.prod(self._specs[node.name].size)
+        return Label(node.layer, op, self.ledger.forms[node].name, macs)

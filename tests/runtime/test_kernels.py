@@ -1,0 +1,147 @@
+"""Every instruction set against the NumPy evaluator. These need no torch, and also run on ARM."""
+
+import numpy as np
+import pytest
+
+from qnet import graph as g
+from qnet.geometry import Window
+from qnet.runtime import PackedModel
+from qnet.runtime.cpu import CpuEngine
+from tests.random_graphs import RandomGraph
+
+SAME = Window((3, 3), padding=(1, 1, 1, 1))
+
+
+class Network(RandomGraph):
+    """A graph of chosen shape and random values."""
+
+    def __init__(self, *shape):
+        self.random = np.random.default_rng(0)
+        self.specs, self.nodes, self.inexact = {"x": g.Spec(shape)}, [], set()
+        self.input = self.floats(2, *shape)
+
+    def quantize(self, x, bits, zero=0, scale=0.25):
+        if bits == 1:
+            ones = np.ones(self.specs[x].channels, np.float32)
+            return self.add_node(
+                g.Sign, x, direction=ones, threshold=0 * ones, grid=grid(1, 0.5, 2)
+            )
+        options = {"scale": scale, "offset": -zero * scale, "origin": 0.0, "origin_code": zero}
+        return self.add_node(g.Round, x, bits=bits, **options)
+
+    def conv(self, x, filters, bits, window=SAME, groups=1, **options):
+        shape = filters, self.specs[x].channels // groups, *window.kernel
+        zero = 0.5 if bits == 1 else 2 ** (bits - 1)
+        codes = self.random.integers(0, 2**bits, shape, np.uint8)
+        weight = g.Quantized(codes, grid(bits, zero, 2.0 ** -(bits + 2)))
+        options = {"layer": "conv", "weight": weight, "window": window, "groups": groups} | options
+        return self.add_node(g.Conv, x, **options)
+
+    def run(self, threads=(1, 3)):
+        """Check the last node, with threads apart and together. Return the operations' labels."""
+        nodes, shape = tuple(self.nodes), self.specs["x"].shape
+        graph = g.Graph(input="x", input_shape=shape, nodes=nodes, output=nodes[-1].name)
+        expected = graph.evaluate(self.input)
+        for count in reversed(threads):
+            engine = CpuEngine(graph, count)
+            np.testing.assert_array_equal(engine(self.input), expected)
+        return [label for label, _ in engine.profile(self.input[:1])]
+
+
+def grid(bits, zero, scale=1.0):
+    return g.Grid(bits, np.float32([scale]), np.float32([-zero * scale]))
+
+
+@pytest.mark.parametrize("first_seed", [0, 100, 200])
+def test_random_graphs_equal_the_numpy_evaluator(isa, first_seed):
+    for seed in range(first_seed, first_seed + 100):
+        case = RandomGraph(seed)
+        case.check(PackedModel(case.graph, threads=1 + seed % 3)(case.input))
+
+
+def test_nan_and_infinity_behave_as_in_numpy(isa):
+    for seed in range(150):
+        case = RandomGraph(seed)
+        if case.graph.output not in case.inexact:
+            case.input.flat[::7] = np.resize([np.nan, np.inf, -np.inf], case.input.flat[::7].size)
+            case.check(PackedModel(case.graph, threads=1)(case.input))
+
+
+@pytest.mark.parametrize("act_bits", range(1, 9))
+def test_the_largest_sums_neither_saturate_nor_wrap(isa, act_bits):
+    """Each filter and sample is all one extreme, so narrow sums grow as fast as they can."""
+    for weight_bits in range(1, 9):
+        top = 2**weight_bits - 1
+        codes = np.uint8([0, top]).reshape(2, 1, 1, 1) * np.ones((2, 576, 3, 3), np.uint8)
+        for zero in {(top + 1) // 2, top // 2, top / 2, 0}:
+            net = Network(576, 3, 3)
+            net.input = np.float32([-1e9, 1e9]).reshape(2, 1, 1, 1) * np.ones_like(net.input)
+            x = net.quantize("x", act_bits, zero=2 ** (act_bits - 1) * (weight_bits % 2))
+            net.conv(x, 2, weight_bits, weight=g.Quantized(codes, grid(weight_bits, zero)))
+            assert net.run(threads=[1])[-2].kernel != "floats"
+
+
+@pytest.mark.parametrize("channels", [1024, 1056])
+def test_the_largest_bit_counts_do_not_overflow(isa, channels):
+    """Every bit differs from one filter's and equals the other's, in pairs of words and singly."""
+    net = Network(channels, 3, 3)
+    net.input[0], net.input[1, ::2] = -1, 1
+    codes = np.uint8([0, 1]).reshape(2, 1, 1, 1) * np.ones((2, channels, 3, 3), np.uint8)
+    net.conv(net.quantize("x", 1), 2, 1, weight=g.Quantized(codes, grid(1, 0.5)))
+    assert net.run()[-2].kernel == "bits"
+
+
+def test_a_long_sum_of_the_smallest_levels(isa):
+    net = Network(70_000, 1, 1)  # past the 16,383 words that an int16 holds even of these
+    net.input[:] = 1
+    ones = g.Quantized(np.ones((1, 70_000, 1, 1), np.uint8), grid(1, 0))
+    net.conv(net.quantize("x", 1), 1, 1, Window(), weight=ones)
+    assert net.run(threads=[1])[-2].kernel in ("bytes", "shorts")
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(64, 1), (96, 1), (128, 2), (128, 4), (192, 1)])
+def test_binary_residual_layers(isa, channels, groups):
+    net = Network(channels, 7, 7)
+    x = "x"
+    for pad_value in (1, 0, -1):  # The third layer reuses the first one's frame.
+        y = net.conv(net.quantize(x, 1), channels, 1, groups=groups, pad_value=pad_value)
+        x = net.add_node(g.Add, net.grow_affine(y), x)
+    products = [label for label in net.run() if label.op != "copy"][1:]
+    assert [label.kernel for label in products] == ["bits"] * 3
+
+
+@pytest.mark.parametrize(
+    ("bits", "shape"), [(8, (3, 32, 64)), (2, (1, 37, 81)), (8, (4, 50, 15)), (4, (5, 30, 33))]
+)
+@pytest.mark.parametrize(
+    "pool",
+    [
+        Window((3, 3), (2, 2), (1, 1, 1, 1)),
+        Window((2, 2), (2, 2), (0, 1, 0, 1)),
+        Window((1, 2), (2, 1)),
+        Window((2, 3), (1, 2), (1, 1, 1, 1), (2, 1)),
+    ],
+)
+def test_a_quantized_stem_feeds_its_pool(isa, bits, shape, pool):
+    net = Network(*shape)
+    x = net.quantize("x", bits, zero=2 ** (bits - 1))
+    y = net.grow_affine(net.conv(x, 70, bits, Window((7, 7), (2, 2), (3, 3, 3, 3))))
+    net.add_node(g.MaxPool, y, window=pool)
+    assert net.run()[-2].op.endswith(", max_pool")
+
+
+def test_a_pool_that_adds_what_its_feeder_reads(isa):
+    """Rows above and below are still read, so the sum must not be stored over them."""
+    net = Network(16, 24, 8)
+    x = net.grow_affine("x")
+    y = net.add_node(g.Add, net.conv(net.quantize(x, 4), 16, 4), x)
+    net.add_node(g.Add, net.add_node(g.AvgPool, y, window=SAME), x)
+    assert net.run()[-2].op.endswith(", avg_pool")
+
+
+def test_frames_of_one_size_but_other_borders_are_kept_apart(isa):
+    net = Network(20, 6, 6)
+    x = "x"
+    for padding in (2, 0, 2, 0), (0, 2, 0, 2), (1, 1, 1, 1), (2, 0, 2, 0):
+        x = net.conv(net.quantize(x, 3, zero=4), 20, 3, Window((3, 3), padding=padding))
+    assert len([label for label in net.run() if label.kernel]) == 4
