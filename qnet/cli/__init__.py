@@ -3,10 +3,12 @@
 import os
 import sys
 import warnings
+from functools import partial
+from pathlib import Path
 
 import typer
 
-from qnet.cli import convert, doctor, evaluate, inspect, predict, train
+from qnet.cli import bench, convert, doctor, evaluate, inspect, predict, train
 from qnet.errors import QNetError, QNetWarning
 
 app = typer.Typer(
@@ -20,6 +22,7 @@ app.command("convert")(convert.run)
 app.command("eval")(evaluate.run)
 app.command("predict")(predict.run)
 app.command("inspect")(inspect.run)
+app.command("bench")(bench.run)
 app.command("doctor")(doctor.run)
 
 
@@ -32,10 +35,25 @@ def main() -> None:
         else standard(message, category, *place)
     )
     try:
-        app(prog_name="qnet")
+        _run(sys.argv[1:])
     except QNetError as error:
         if os.environ.get("QNET_TRACEBACK") == "1":
             raise
         sys.exit(f"error: {error}")
     finally:
         warnings.formatwarning = standard
+
+
+def _run(arguments: list[str]) -> None:
+    """Typer imports pydantic to convert any argument, which takes longer than a prediction does.
+
+    A prediction from plain paths has nothing to convert.
+    """
+    words = [word for word in arguments if word != "--json"]
+    if len(words) > 2 and arguments[0] == "predict" and not any(w.startswith("-") for w in words):
+        # A command without parameters, so that typer still handles Ctrl-C and a closed pipe.
+        plain = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+        work = partial(predict.run, Path(words[1]), words[2:], as_json=words != arguments)
+        plain.command(add_help_option=False)(lambda: work())
+        plain([], prog_name="qnet")
+    app(arguments, prog_name="qnet")

@@ -47,6 +47,30 @@ def test_convert_eval_and_inspect(qnet_command, digits_run):
     assert qnet_command("inspect", "m.qnet").out.count("W1A1") == 16
 
 
+def test_bench_gives_latency_throughput_and_each_layer(qnet_command, digits_run):
+    bench = "bench", digits_run.dir / "model.qnet", "--seconds", 0, "--threads", 2
+    timing = json.loads(qnet_command(*bench, "--batch-size", 3, "--json").out)
+    assert 0 < timing["latency_ms"] <= timing["latency_p90_ms"]
+    assert (timing["batch_size"], "2 thread(s)" in timing["engine"]) == (3, True)
+    products = [layer for layer in timing["layers"] if layer["macs"]]
+    graph = qnet.load(bench[1]).graph
+    assert [p["name"] for p in products] == [n.layer for n in graph.nodes if hasattr(n, "layer")]
+    assert sum(layer["kernel"] == "bits" for layer in products) == 16
+    assert all(layer["ms"] > 0 for layer in products)
+    out = qnet_command(*bench).out
+    assert all(part in out for part in ("stage1.0.conv", "GMAC/s", "Latency: ", "samples/s"))
+    assert "at most" in qnet_command(*bench, "--batch-size", 10**9).error
+    assert "qnet convert" in qnet_command("bench", digits_run.dir / "last.pt").error
+
+
+def test_predict_answers_alike_with_and_without_options(qnet_command, digits_run, digit):
+    predict = "predict", digits_run.dir / "model.qnet", digit[0], digit[0]
+    for form in ([], ["--json"]):
+        plain = qnet_command(*predict, *form)
+        assert (plain.status, plain.out.count(".png")) == (0, 2)
+        assert plain == qnet_command(*predict, *form, "--threads", 1)
+
+
 def test_a_dry_run_shows_the_config_the_model_and_a_step(qnet_command, tmp_path):
     status, out, _ = qnet_command("train", "digits", *TINY, "--dry-run")
     assert status == 0
@@ -108,11 +132,13 @@ def test_help_predict_and_load_never_import_torch(digits_run, digit):
         import contextlib, sys, qnet, qnet.cli
         model = {str(digits_run.dir / "model.qnet")!r}
         qnet.load(model)
-        for sys.argv[1:] in (["--help"], ["inspect", model], ["predict", model, {str(digit[0])!r}]):
+        predict, parsed = ["predict", model, {str(digit[0])!r}], False
+        for sys.argv[1:] in (["--help"], predict, ["inspect", model], predict):
             with contextlib.suppress(SystemExit):
                 qnet.cli.main()
             # typer itself imports pydantic once it has a path to parse.
-            assert sys.argv[1] != "--help" or "pydantic" not in sys.modules
+            parsed |= sys.argv[1] == "inspect"
+            assert parsed or "pydantic" not in sys.modules
         print({{"torch", "qnet.config", "sklearn"}} & set(sys.modules))""")
     assert result.stdout.endswith("%\nset()\n"), result.stderr
 
