@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # PyCUDA builds only with a CUDA toolkit, and is of use only with a GPU.
 GPU := $(shell command -v nvcc >/dev/null 2>&1 && nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,gpu)
-NATIVE := $(shell find cpu cuda -type f)
+NATIVE := $(shell find cpu cuda -type f) $(wildcard tools/*.cpp)
 
-.PHONY: demo test lint sanitize
+.PHONY: demo test lint sanitize emulate
 
 demo: .venv/installed
 	$(BIN)/qnet train digits
@@ -21,6 +21,9 @@ lint: .venv/installed
 
 sanitize: .venv/installed
 	$(BIN)/python tools/sanitize_engine.py
+
+emulate: .venv/installed
+	$(BIN)/python tools/emulate.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "qnet needs Python 3.11 or later: make PYTHON=...")'
