@@ -1,94 +1,236 @@
-"""Packed Bi-Real-18 against float ResNet-18 in ONNX Runtime: 224×224, batch 1, interleaved."""
+"""Packed ResNet-18s against their targets: 224×224, batch 1, one thread, in one interleaved run."""
 
+import ctypes
+import multiprocessing
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import Executor, ProcessPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import Annotated, Any
 from unittest.mock import patch
 
-import onnxruntime
+import cpu_peers
+import numpy as np
 import torch
 import typer
-from torch import Tensor, nn
+from PIL import Image
+from plots import Ratio, plot_ratios
 
 import qnet
-from qnet.runtime.cpu import instruction_sets
+from qnet.graph import Floats, read_graph
+from qnet.machine import processor_name
+from qnet.runtime.cpu import CpuEngine, instruction_sets
 from qnet.text import table
 
+Figures = dict[str, float]
+Probe = Callable[[], Figures]  # takes one reading of each of its figures
 
-def conv_bn(channels_in: int, channels_out: int, size: int, stride: int = 1) -> nn.Module:
-    conv = nn.Conv2d(channels_in, channels_out, size, stride, size // 2, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(channels_out))
-
-
-class FloatBlock(nn.Module):
-    def __init__(self, channels_in: int, channels_out: int) -> None:
-        super().__init__()
-        stride = channels_out // channels_in
-        first, second = (
-            conv_bn(channels_in, channels_out, 3, stride),
-            conv_bn(channels_out, channels_out, 3),
-        )
-        self.body = nn.Sequential(first, nn.ReLU(), second)
-        self.shortcut = conv_bn(channels_in, channels_out, 1, 2) if stride > 1 else nn.Identity()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (self.body(x) + self.shortcut(x)).relu()
+OPENVINO, OPENVINO_AVX2, ONNX = "OpenVINO int8", "OpenVINO int8, AVX2", "ONNX Runtime fp32"
+FLOAT_STEM, BYTE_STEM = BINARY = "Bi-Real-18, float stem", "Bi-Real-18, 8-bit stem"
+TWO_THREADS, BATCH = "2 threads", "batch 10"
 
 
-def float_resnet18() -> nn.Module:
-    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
-    stem = conv_bn(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)
-    return nn.Sequential(*stem, *map(FloatBlock, widths, widths[1:]), *head).eval()
+def outer_layers(bits: int) -> dict[str, Any]:
+    return {"layers": {"stem": {"bits": bits}, "*.shortcut": {"bits": bits}}}
 
 
-def onnx_runtime(x: Tensor, folder: Path, threads: int) -> Callable[[], object]:
-    torch.onnx.export(float_resnet18(), (x,), folder / "m.onnx", input_names=["x"], verbose=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    if threads > 1:  # Or its idle threads would spin while the next contender runs.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(folder / "m.onnx", options, ["CPUExecutionProvider"])
-    return partial(session.run, None, {"x": x.numpy()})
+MODELS: dict[str, dict[str, Any]] = {
+    FLOAT_STEM: {},
+    BYTE_STEM: outer_layers(8),
+    "W4A4": {"block": "basic", "weight_bits": 4, "act_bits": 4, **outer_layers(4)},
+    "W8A8": {"block": "basic", "weight_bits": 8, "act_bits": 8, **outer_layers(8)},
+}
+
+# A child's peak memory starts at its parent's, so a small process stands between.
+_LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+_in_child: list[Probe] = []
 
 
-def milliseconds(contenders: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Median times. Contenders take turns, each warming the caches with one untimed call."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+def timed(name: str, work: Callable[[], object]) -> Figures:
+    """Milliseconds of a call, after one that warms the caches."""
+    work()
+    start = time.perf_counter()
+    work()
+    return {name: 1000 * (time.perf_counter() - start)}
+
+
+def pack(name: str, calibration: torch.Tensor, folder: Path) -> Path:
+    model = qnet.models.resnet(18, **MODELS[name])
+    model(calibration)
+    preprocess = qnet.Preprocess(resize=256, crop=224, mean=(0.5,) * 3, std=(0.25,) * 3)
+    return qnet.export(model, calibration, folder / f"{name}.qnet", preprocess).path
+
+
+def packed(path: Path, x: Floats, way: str) -> Probe:
+    """`way` is an instruction set, or else two threads or a batch of ten on the fastest."""
+    with patch.dict(os.environ, QNET_CPU_ISA=way if way in instruction_sets() else ""):
+        model = qnet.load(path, threads=2 if way == TWO_THREADS else 1)
+    batch = x.repeat(10 if way == BATCH else 1, axis=0)
+    return partial(timed, f"{path.stem} {way}", partial(model, batch))
+
+
+def limited_openvino(child: Executor, folder: Path, x: Floats) -> Probe:
+    """The limit holds for a whole process, so this peer takes its turns in another."""
+    child.submit(_start_in_child, folder, x).result()
+    return lambda: child.submit(_read_in_child).result()
+
+
+def _start_in_child(folder: Path, x: Floats) -> None:
+    _in_child.append(partial(timed, OPENVINO_AVX2, cpu_peers.openvino_int8(folder, x, "AVX2")))
+
+
+def _read_in_child() -> Figures:
+    return _in_child[0]()
+
+
+def binary_layers(path: Path, x: Floats, folder: Path) -> Probe:
+    """GMAC/s of the binary layers, with what is fused into them, and of the bare instructions."""
+    source, library = Path(__file__).with_name("popcount_ceiling.cpp"), folder / "ceiling.so"
+    flags = "-O2", "-shared", "-mavx512f", "-mavx512vpopcntdq"
+    subprocess.run([os.environ.get("CXX", "g++"), *flags, source, "-o", library], check=True)
+    count_bits = ctypes.CDLL(str(library)).count_bits
+    count_bits.argtypes, count_bits.restype = [ctypes.c_int64], ctypes.c_int64
+    engine = CpuEngine(read_graph(path), threads=1)
+
+    def read() -> Figures:
+        engine(x)
+        layers = [
+            (label, seconds) for label, seconds in engine.profile(x) if label.kernel == "bits"
+        ]
+        macs, start = sum(label.macs for label, _ in layers), time.perf_counter()
+        ceiling = count_bits(150_000) / (time.perf_counter() - start)
+        rates = {f"rate of {label.name}": label.macs / seconds for label, seconds in layers}
+        rates |= {"binary rate": macs / sum(seconds for _, seconds in layers), "ceiling": ceiling}
+        return {name: rate / 1e9 for name, rate in rates.items()}
+
+    return read
+
+
+def predict_process(path: Path, folder: Path) -> Probe:
+    photo = folder / "photo.jpg"
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (375, 500, 3), np.uint8)).save(photo)
+    command = [str(Path(sys.executable).with_name("qnet")), "predict", str(path), str(photo)]
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # An installed package has it.
+
+    def read() -> Figures:
+        launch = [sys.executable, "-c", _LAUNCHER, *command]
+        seconds, peak = subprocess.check_output(launch, env=environment).split()
+        unit = 1 if sys.platform == "darwin" else 1024
+        return {f"{path.stem} s": float(seconds), f"{path.stem} MB": int(peak) * unit / 1e6}
+
+    return read
+
+
+def medians(probes: list[Probe], rounds: int) -> Figures:
+    readings: defaultdict[str, list[float]] = defaultdict(list)
     for _ in range(rounds):
-        for name, work in contenders.items():
-            work()
-            start = time.perf_counter()
-            work()
-            times[name].append(1000 * (time.perf_counter() - start))
-    return {name: statistics.median(values) for name, values in times.items()}
+        for probe in probes:
+            for name, value in probe().items():
+                readings[name].append(value)
+    return {name: statistics.median(values) for name, values in readings.items()}
 
 
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    return next((s.partition(": ")[2] for s in lines if s.startswith("model name")), "this CPU")
-
-
-def main(threads: int = 1, rounds: int = 40) -> None:
+def measure(folder: Path, rounds: int) -> Figures:
     torch.manual_seed(0)
-    x = torch.randn(1, 3, 224, 224)
+    calibration = torch.randn(8, 3, 224, 224)
+    x, isas = calibration[:1].numpy(), instruction_sets()
+    cpu_peers.write_models(calibration, folder)
+    paths = {name: pack(name, calibration, folder) for name in MODELS}
+    ways = [isas[0], TWO_THREADS, BATCH, *isas[1:]]
+    own = {(name, way): packed(paths[name], x, way) for name in MODELS for way in ways}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        probes: list[Probe] = [
+            partial(timed, ONNX, cpu_peers.onnx_runtime_float(folder, x)),
+            partial(timed, OPENVINO, cpu_peers.openvino_int8(folder, x)),
+            *(own.pop((name, way)) for way in ways[:3] for name in MODELS),
+        ]
+        if "avx512" in isas:
+            probes.append(binary_layers(paths[FLOAT_STEM], x, folder))
+        if "avx2" in isas:
+            probes.append(limited_openvino(child, folder, x))
+            probes += [own.pop(key) for key in product(BINARY, ["avx2"]) if key in own]
+        figures = medians(probes, rounds)
+    figures |= medians(list(own.values()), 9)  # No target depends on these.
+    return figures | medians([predict_process(path, folder) for path in paths.values()], 9)
+
+
+def targets(figures: Figures) -> list[Ratio]:
+    ms = {name: figures[f"{name} {instruction_sets()[0]}"] for name in MODELS}
+    ratios = [
+        Ratio(f"{FLOAT_STEM}: speed against {OPENVINO}", figures[OPENVINO] / ms[FLOAT_STEM], 1.8),
+        Ratio(f"{BYTE_STEM}: speed against {OPENVINO}", figures[OPENVINO] / ms[BYTE_STEM], 2.7),
+        Ratio(f"{BYTE_STEM}: speed against {ONNX}", figures[ONNX] / ms[BYTE_STEM], 9),
+    ]
+    if "ceiling" in figures:
+        share = figures["binary rate"] / figures["ceiling"]
+        ratios.append(Ratio("Binary 3×3 layers: share of the popcount ceiling", share, 0.6))
+    for name in BINARY if OPENVINO_AVX2 in figures else ():
+        speed = figures[OPENVINO_AVX2] / figures[f"{name} avx2"]
+        ratios.append(Ratio(f"{name}: speed against {OPENVINO}, both in AVX2", speed, 1.3))
+    for name in ("W4A4", "W8A8"):
+        slowness = ms[name] / figures[OPENVINO]
+        ratios.append(Ratio(f"{name}: time against {OPENVINO}", slowness, 1.4, at_most=True))
+    for name in MODELS:
+        ratios.append(
+            Ratio(
+                f"{name}: speed of two threads against one",
+                ms[name] / figures[f"{name} {TWO_THREADS}"],
+                1.6,
+            )
+        )
+    growth = max(figures[f"{name} {BATCH}"] / ms[name] for name in MODELS)
+    return [*ratios, Ratio("Time of batch 10 against 1, worst model", growth, 11, at_most=True)]
+
+
+def report(figures: Figures, ratios: list[Ratio]) -> None:
+    print(f"{processor_name()}; {cpu_peers.VERSIONS}\n")
+    rows = [
+        (r.label, f"{r.measured:.2f}", f"{'≥≤'[r.at_most]} {r.target}", "" if r.is_met else "short")
+        for r in ratios
+    ]
+    print(table(("ratio", "measured", "target", ""), rows), end="\n\n")
+
+    lines = {f"{way}, ms": way for way in (*instruction_sets(), TWO_THREADS, BATCH)}
+    lines |= {"qnet predict, s (≤ 0.5)": "s", "qnet predict, MB (≤ 100)": "MB"}
+    details = [
+        (line, *(f"{figures[f'{name} {key}']:.2f}" for name in MODELS))
+        for line, key in lines.items()
+    ]
+    print(table(("", *MODELS), details), end="\n\n")
+    for peer in (OPENVINO, OPENVINO_AVX2, ONNX):
+        if peer in figures:
+            print(f"{peer}: {figures[peer]:.2f} ms")
+    if "ceiling" in figures:
+        rates = [rate for name, rate in figures.items() if name.startswith("rate of")]
+        print(
+            f"Binary layers: {figures['binary rate']:,.0f} GMAC/s, each from {min(rates):,.0f} to "
+            f"{max(rates):,.0f}, under a ceiling of {figures['ceiling']:,.0f}"
+        )
+
+
+def main(
+    rounds: int = 100,
+    plot: Annotated[Path | None, typer.Option(help="An SVG or PNG file to draw.")] = None,
+) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        peer = f"float ResNet-18, ONNX Runtime {onnxruntime.__version__}"
-        contenders = {peer: onnx_runtime(x, Path(folder), threads)}
-        path = qnet.export(qnet.models.resnet(18, block="bireal"), x, Path(folder, "m.qnet")).path
-        for isa in instruction_sets():
-            with patch.dict(os.environ, QNET_CPU_ISA=isa):
-                model = qnet.load(path, threads=threads)
-            contenders[f"packed Bi-Real-18, {isa}"] = partial(model, x.numpy())
-    times = milliseconds(contenders, rounds)
-    print(f"{processor()}, {threads} thread(s)")
-    rows = [(name, f"{ms:.2f}", f"{times[peer] / ms:.2f}×") for name, ms in times.items()]
-    print(table(("model", "ms", "speed"), rows))
+        figures = measure(Path(folder), rounds)
+    ratios = targets(figures)
+    report(figures, ratios)
+    if plot:
+        plot_ratios(ratios, plot, f"Packed ResNet-18s on {processor_name()}, 224×224")
 
 
 if __name__ == "__main__":
