@@ -157,6 +157,7 @@ void bind_engine(nb::module_& module) {
 
 NB_MODULE(_engine, module) {
   nb::set_leak_warnings(false);  // A model that a daemon thread holds at exit is no leak.
+  module.attr("PLAN_VERSION") = kPlanVersion;
   module.attr("LINE") = kLine;
   module.attr("SPAN") = nb::make_tuple(kSpanPixels, kSpanChannels);
   module.attr("UNLIMITED") = kUnlimited;

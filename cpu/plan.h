@@ -12,6 +12,9 @@
 
 namespace qnet {
 
+// Raised with each change to what a plan means, so that the planner refuses a stale build.
+constexpr int kPlanVersion = 2;
+
 // Tensors are stored pixel by pixel, with the channels padded to whole lines of this many.
 constexpr int kLine = 16;
 

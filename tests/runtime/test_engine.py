@@ -144,6 +144,11 @@ def test_bad_options_are_refused(path, monkeypatch):
         qnet.load(path)
 
 
+def test_a_stale_build_is_refused():
+    stale = "import qnet._engine as engine; engine.PLAN_VERSION -= 1; import qnet.runtime"
+    assert "built from other sources than these. With a C++" in run_python(stale).stderr
+
+
 def test_models_in_turn_do_not_disturb_each_other(path, x):
     first, other = qnet.load(path), RandomGraph(1)
     expected = first(x)
