@@ -13,8 +13,8 @@ nanobind_add_module(_engine NOMINSIZE
 target_link_libraries(_engine PRIVATE Threads::Threads)
 # No implicit fused multiply-add: elementwise results must match NumPy's to the bit.
 target_compile_options(_engine PRIVATE -Wall -Wextra -ffp-contract=off -fno-strict-aliasing)
-# GCC's expression replacement reorders a register tile so that it no longer fits the registers.
-target_compile_options(_engine PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
+# These passes of GCC reorder a register tile so that it no longer fits the registers.
+target_compile_options(_engine PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter;-fno-schedule-insns>")
 
 option(QNET_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 if(QNET_SANITIZE)
