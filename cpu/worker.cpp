@@ -6,6 +6,8 @@
 namespace qnet {
 namespace {
 
+constexpr int kLonger = 5;  // A span of long rows has the same size in fewer pixels.
+
 bool touches_floats(const Step& step) {
   return step.kind == StepKind::kAdd || step.kind == StepKind::kMultiply ||
          step.kind == StepKind::kStore;
@@ -60,8 +62,10 @@ Worker::Cut Worker::cut(const Stage& stage) const {
     const int pixels = kernels_.multipliers[int(stage.source.kind)].tiling.pixels;
     return {2 * pixels, stage.channels, (stage.channels / kLine + 2) * kLine};
   }
-  const int longer = !is_product(stage.source.kind) && stage.channels > kSpanChannels ? 5 : 1;
-  return {kSpanPixels / longer, kSpanChannels * longer, kSpanChannels * longer};
+  if (is_product(stage.source.kind) || stage.channels <= kSpanChannels) {
+    return {kSpanPixels, kSpanChannels, kSpanChannels};
+  }
+  return {kSpanPixels / kLonger, kSpanChannels * kLonger, kSpanChannels * kLonger};
 }
 
 int64_t Worker::tile_bytes(const std::vector<Operation>& operations) const {

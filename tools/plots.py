@@ -35,7 +35,7 @@ def plot_ratios(ratios: Sequence[Ratio], path: Path, title: str) -> None:
         end = max(ratio.measured, ratio.target), row
         axes.annotate(text, end, xytext=(6, 0), textcoords="offset points", va="center")
     axes.set_yticks(rows, [ratio.label for ratio in ratios])
-    axes.set_xlim(0, 1.3 * max(max(ratio.measured, ratio.target) for ratio in ratios))
+    axes.set_xlim(0, 1.4 * max(max(ratio.measured, ratio.target) for ratio in ratios))
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title)

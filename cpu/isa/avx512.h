@@ -65,6 +65,7 @@ struct Avx512Bw {
     }
   };
 
+  // `Base` counts the bits. See kernels/products.h for why the majority will do.
   template <typename Base>
   struct InPairs : Base {
     using Sum = typename Base::Sum;

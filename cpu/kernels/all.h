@@ -14,8 +14,10 @@
 //
 //   kTiling, kCapacity            as in `Multiplier`
 //   Sum                           a vector of running sums, in whatever form suits
-//   add(sum, x, w)                adds each lane's dot product, or for bits its count of
-//   differences total(sum)                    one 32-bit number a lane
+//   add(sum, x, w)                adds each lane's dot product, or its count of unequal bits
+//   total(sum)                    one 32-bit number a lane
+//
+// `BitPairs` adds the majorities that products.h derives, and has count_word(address) besides.
 #pragma once
 
 #include "products.h"

@@ -10,13 +10,14 @@ namespace {
 template <typename Isa>
 void fetch(const Source& source, const std::byte* input, const Span span) {
   using Floats = typename Isa::Floats;
+  constexpr int kAhead = 8192;  // bytes: a span or so, to arrive while the steps run
   const int whole = span.channels / Isa::kLanes * Isa::kLanes;
   for (int p = 0; p < span.pixels; ++p) {
     const float* from = reinterpret_cast<const float*>(input + source.starts[span.pixel + p]);
     from += span.channel;
     float* to = span.tile + int64_t(p) * span.stride;
     for (int c = 0; c < whole; c += Isa::kLanes) {
-      prefetch(from + c, 8192);
+      prefetch(from + c, kAhead);
       store(to + c, load<Floats>(from + c));
     }
     for (int c = whole; c < span.channels; ++c) to[c] = from[c];

@@ -8,7 +8,7 @@ from typing import Any
 from qnet import graph as g
 from qnet.runtime.cpu.forms import choose_form
 from qnet.runtime.cpu.native import native
-from qnet.runtime.cpu.storage import WORD, Arena, Frames, Layout
+from qnet.runtime.cpu.storage import Arena, Frames, Layout
 
 _SPACE = native.Space
 
@@ -25,6 +25,7 @@ class Ledger:
         }
         self.floats = {graph.input: Layout.planar(_SPACE.INPUT, graph.specs[graph.input])}
         self.frames: dict[g.Product, Layout] = {}
+        self._framed: set[g.Product] = set()  # also those whose frames are gone again
         self.done: set[g.Node] = set()
 
         # A product of codes reads a frame of its own. Any other node reads a value's floats.
@@ -49,7 +50,7 @@ class Ledger:
         return bool(self.readers[name]) or name == self._graph.output
 
     def awaiting_codes(self, name: str) -> list[g.Product]:
-        return [node for node in self._code_readers[name] if node not in self.frames]
+        return [node for node in self._code_readers[name] if node not in self._framed]
 
     def new_floats(self, name: str, spare: Iterable[str] = ()) -> Layout:
         """A place for the value: that of a `spare` value of its shape, if one of them is dead."""
@@ -66,7 +67,7 @@ class Ledger:
 
     def new_scratch(self, spec: g.Spec) -> Layout:
         """Planar floats that last until the next `release_dead`."""
-        self._scratch.append(self._arena.take(Layout.planar(_SPACE.ARENA, spec, WORD)))
+        self._scratch.append(self._arena.take(Layout.planar(_SPACE.ARENA, spec)))
         return self._scratch[-1]
 
     def new_frame(self, node: g.Product, planar: bool = False) -> Layout:
@@ -75,14 +76,14 @@ class Ledger:
         layout = form.planar_frame(node, x) if planar else form.interleaved_frame(node, x)
         padding = node.geometry[0].padding
         self.frames[node] = self._frames.take(layout, written=(form.name, x.channels, padding))
+        self._framed.add(node)
         return self.frames[node].inside(padding)
 
     def finish(self, node: g.Node) -> None:
         self.done.add(node)
         for name in node.inputs:
-            for readers in (self.readers[name], self._code_readers[name]):
-                if node in readers:
-                    readers.remove(node)  # type: ignore[arg-type]
+            if node in self.readers[name]:
+                self.readers[name].remove(node)
 
     def release_dead(self) -> None:
         """Between operations, free whatever nothing will read again."""

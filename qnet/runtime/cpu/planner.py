@@ -136,7 +136,7 @@ class Planner:
                 busy.update(combined)
                 return native.Stage(source, steps.list, *spec.size, spec.channels), held
             if isinstance(follower, g.Pairwise):
-                other = follower.inputs[follower.inputs[0] == held]
+                other = follower.inputs[1] if follower.inputs[0] == held else follower.inputs[0]
                 steps.combine(follower, self._pixels(other), math.prod(spec.size))
                 if self._specs[other].size == spec.size:
                     combined.append(other)

@@ -49,7 +49,7 @@ def by_spans(spec: Spec, node: Node, threads: int) -> Tasks:
 
 
 def _parts(size: int, count: int) -> list[range]:
-    """The first is empty last, since it is the calling thread's."""
+    """Rounded up, so that a lone task is the calling thread's."""
     return [range(*ends) for ends in pairwise(-(-size * i // count) for i in range(count + 1))]
 
 
