@@ -1,10 +1,10 @@
 // Binary convolution on CUDA cores. Over K bits, dot = K - 2·popc(a ^ w).
 //
-// A thread computes THREAD_FILTERS filters at one pixel. A warp shares its filters, so their loads
+// A thread computes TILE_FILTERS filters at one pixel. A warp shares its filters, so their loads
 // are broadcasts and the population count is the only limit.
 #include "convolution.cuh"
 
-constexpr int kFilterTiles = ceil_div(FILTERS, THREAD_FILTERS);
+constexpr int kFilterTiles = ceil_div(FILTERS, TILE_FILTERS);
 
 // A word of PAD_VALUE ±1, with its spare bits 0 like those of the weights.
 __device__ inline uint64 padding_word(int word) {
@@ -13,14 +13,14 @@ __device__ inline uint64 padding_word(int word) {
 
 extern "C" __global__ void conv_xnor(int64 pixels, Out* out, const uint64* x, const uint64* weights,
                                      const Real* scale, const Real* bias) {
-  const int first = blockIdx.x % kFilterTiles * THREAD_FILTERS;
+  const int first = blockIdx.x % kFilterTiles * TILE_FILTERS;
   const int group = blockIdx.x / kFilterTiles % GROUPS;
   const int64 pixel = int64(blockIdx.x / (kFilterTiles * GROUPS)) * blockDim.x + threadIdx.x;
   if (pixel >= pixels) return;
   const Patch patch = Patch::at(x, group, pixel, 0);
   weights += int64(group * FILTERS + first) * kFilterWords;
 
-  int terms = 0, differences[THREAD_FILTERS] = {};
+  int terms = 0, differences[TILE_FILTERS] = {};
   for (int tap = 0; tap < kTaps; ++tap) {
     const bool inside = patch.is_inside(tap);
     if (!inside && PAD_VALUE == 0) continue;
@@ -30,15 +30,15 @@ extern "C" __global__ void conv_xnor(int64 pixels, Out* out, const uint64* x, co
       const uint64 bits =
           inside ? __ldg(patch.corner + Patch::offset(tap) + word) : padding_word(word);
 #pragma unroll
-      for (int i = 0; i < THREAD_FILTERS; ++i) {
-        if (FILTERS % THREAD_FILTERS != 0 && first + i >= FILTERS) continue;
+      for (int i = 0; i < TILE_FILTERS; ++i) {
+        if (FILTERS % TILE_FILTERS != 0 && first + i >= FILTERS) continue;
         differences[i] += __popcll(bits ^ __ldg(weights + i * kFilterWords + tap * kWords + word));
       }
     }
   }
 
-  int sums[THREAD_FILTERS];
+  int sums[TILE_FILTERS];
 #pragma unroll
-  for (int i = 0; i < THREAD_FILTERS; ++i) sums[i] = terms - 2 * differences[i];
+  for (int i = 0; i < TILE_FILTERS; ++i) sums[i] = terms - 2 * differences[i];
   Output{out, scale, bias}.store(pixel, group, first, sums);
 }

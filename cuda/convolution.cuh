@@ -47,11 +47,11 @@ struct Output {
   const Real* bias;   // read only if HAS_BIAS
 
   // Scales, rounds once and stores the sums of filters [first, first + N) of a group.
-  template <int N>
-  __device__ void store(int64 pixel, int group, int first, const int (&sums)[N]) const {
+  template <typename Sum, int N>
+  __device__ void store(int64 pixel, int group, int first, const Sum (&sums)[N]) const {
     constexpr int kAll = GROUPS * FILTERS;
     constexpr bool kWhole = FILTERS % N == 0;
-    if (FILTERS % 64 != 0 && first >= FILTERS) return;
+    if (FILTERS % TILE_FILTERS != 0 && first >= FILTERS) return;
     const int channel = group * FILTERS + first;
 
     Real results[N];
@@ -64,7 +64,7 @@ struct Output {
     }
 
     if constexpr (CHANNELS_LAST && kWhole) {
-      *reinterpret_cast<Vector<Out, N>*>(values + pixel * kAll + channel) = narrow<Out>(results);
+      store_rounded(values + pixel * kAll + channel, results);
     } else {
       constexpr int64 kStride = CHANNELS_LAST ? 1 : kOutPixels;
       const int64 start = CHANNELS_LAST

@@ -88,6 +88,26 @@ __device__ inline Vector<T, N> narrow(const Wide<T> (&x)[N]) {
   return result;
 }
 
+// In PTX, because the compiler splits some plain stores into their parts.
+__device__ inline void store_words(uint4* global, uint4 w) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(w.x), "r"(w.y),
+               "r"(w.z), "r"(w.w));
+}
+
+template <typename T, int N>
+__device__ inline void store_rounded(T* global, const Wide<T> (&x)[N]) {
+  const Vector<T, N> values = narrow<T>(x);
+  if constexpr (sizeof(values) % 16 == 0) {
+    uint4 words[sizeof(values) / 16];
+    memcpy(words, &values, sizeof(values));
+#pragma unroll
+    for (int i = 0; i < sizeof(values) / 16; ++i)
+      store_words(reinterpret_cast<uint4*>(global) + i, words[i]);
+  } else {
+    *reinterpret_cast<Vector<T, N>*>(global) = values;
+  }
+}
+
 __device__ inline int64 thread_index() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

@@ -62,3 +62,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if nearest := get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(choices)}."
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]

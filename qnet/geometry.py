@@ -1,6 +1,8 @@
 """The sliding window that convolutions and pools share, on every back end."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from qnet.errors import ArgumentError
 
@@ -18,6 +20,15 @@ class Window:
     def __post_init__(self) -> None:
         if min(*self.kernel, *self.stride, *self.dilation) < 1 or min(self.padding) < 0:
             raise ArgumentError(f"sizes must be positive and padding not negative in {self}")
+
+    @classmethod
+    def from_list(cls, numbers: Sequence[int]) -> Self:
+        kh, kw, sh, sw, top, bottom, left, right, dh, dw = numbers
+        return cls((kh, kw), (sh, sw), (top, bottom, left, right), (dh, dw))
+
+    def as_list(self) -> list[int]:
+        """The form in which a torch op can take it."""
+        return [*self.kernel, *self.stride, *self.padding, *self.dilation]
 
     @property
     def taps(self) -> int:

@@ -10,7 +10,11 @@ import torch
 import qnet
 from qnet.cli import main
 from qnet.gpu.context import has_pycuda
+from qnet.gpu.kernels.convolution import FORMS
+from qnet.nn.inference import true_float32
+from qnet.ops import backend
 from qnet.runtime.cpu import instruction_sets
+from tests.helpers import force_form
 
 pytest_plugins = ["qnet.memory.fixtures"]
 
@@ -46,6 +50,15 @@ def repeatable_cudnn(monkeypatch):
 
 
 @pytest.fixture
+def fusing_device(device, monkeypatch):
+    """Without TF32. On the CPU, the fused layers are made of their references."""
+    if device == "cpu":
+        monkeypatch.setattr(backend, "fuses", lambda _: backend._chosen == "auto")
+    with true_float32(torch.device(device)), torch.enable_grad():
+        yield device
+
+
+@pytest.fixture
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
@@ -60,14 +73,12 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", *(pytest.param(f, marks=pytest.mark.gpu) for f in ("mma", "xnor"))])
+@pytest.fixture(params=["cpu", *(pytest.param(f, marks=pytest.mark.gpu) for f in FORMS)])
 def conv_device(request, monkeypatch):
     """The reference on the CPU, then each form of the GPU convolution."""
     if request.param == "cpu":
         return "cpu"
-    if request.param == "mma" and torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("needs sm_80")
-    monkeypatch.setenv("QNET_GPU_KERNEL", request.param)
+    force_form(monkeypatch, request.param)
     return "cuda"
 
 

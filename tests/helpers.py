@@ -12,6 +12,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import nn
 
+from qnet.gpu.context import architecture
+from qnet.gpu.kernels.convolution import forms_for
+
 TINY = [
     "model.width=0.125",
     "train.epochs=1",
@@ -25,6 +28,19 @@ MAY_LOSE_A_SIGN = pytest.mark.filterwarnings("ignore:the input of the sign")
 
 def signs(x):
     return torch.where(x.detach().cpu() >= 0, 1.0, -1.0).double()
+
+
+def assert_near(actual, expected, tolerance, name=""):
+    """The error's norm is within that share of the expected tensor's. A NaN never passes."""
+    assert actual.shape == expected.shape, name
+    error, size = (actual.double() - expected.double()).norm().item(), expected.double().norm()
+    assert error <= tolerance * size, f"{name} is off by {error / size:.3g} of its norm"
+
+
+def force_form(monkeypatch, form):
+    if form not in forms_for(architecture(torch.device("cuda", 0))):
+        pytest.skip(f"this GPU cannot run {form}")
+    monkeypatch.setenv("QNET_GPU_KERNEL", form)
 
 
 def exact_conv(layer, x):

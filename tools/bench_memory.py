@@ -61,7 +61,9 @@ def overhead(batch: int = 256, rounds: int = 30, steps: int = 5) -> None:
     model = resnet(18).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     step = Step(model, Config(), Ranks(device), teacher=None)
 
-    def from_torch(pool: MemoryPool, shape: Any, dtype: torch.dtype) -> torch.Tensor:
+    def from_torch(
+        pool: MemoryPool, shape: Any, dtype: torch.dtype = torch.float32
+    ) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=pool.device)
 
     def timer(take_step: Callable[..., object], tracked: bool) -> Callable[[], float]:

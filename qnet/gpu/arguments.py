@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ Extent = int | Sequence[int]
 
 _MAX_BLOCKS = (2**31 - 1, 65535, 65535)
 _MAX_THREADS = (1024, 1024, 64)
+_WHOLE, _REAL = (int, numbers.Integral), (float, numbers.Real)  # The plain types are quick to test.
 
 
 def is_dense(x: Tensor) -> bool:
     """Whether the elements fill a stretch of memory, in any order of dimensions."""
-    if x.is_contiguous():
+    if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
         return True
     expected = 1
     for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
@@ -43,43 +45,59 @@ def struct_format(parameter: Parameter) -> str:
     return "P" if isinstance(parameter, torch.dtype) else np.dtype(parameter).char
 
 
-def raw_value(name: str, parameter: Parameter, value: Any, alignment: int) -> int | float:
-    """The address or number to pass. `None` is a null pointer."""
+def converter(name: str, parameter: Parameter, alignment: int) -> Callable[[Any], int | float]:
+    """What checks a value and returns the address or number to pass. `None` is a null pointer."""
     if isinstance(parameter, torch.dtype):
-        return 0 if value is None else _address(name, parameter, value, alignment)
+        return partial(_address, name, parameter, alignment)
     if issubclass(parameter, np.integer):
         limits = np.iinfo(parameter)
-        if not isinstance(value, numbers.Integral) or not limits.min <= int(value) <= limits.max:
-            raise ArgumentError(
-                f"{name} must be a whole number that fits {limits.dtype}: {value!r}"
-            )
-        return int(value)
-    if not isinstance(value, numbers.Real):
+        return partial(_whole, name, range(limits.min, limits.max + 1), limits.dtype)
+    return partial(_real, name)
+
+
+def _whole(name: str, fitting: range, dtype: np.dtype[Any], value: Any) -> int:
+    if not isinstance(value, _WHOLE) or int(value) not in fitting:
+        raise ArgumentError(f"{name} must be a whole number that fits {dtype}: {value!r}")
+    return int(value)
+
+
+def _real(name: str, value: Any) -> float:
+    if not isinstance(value, _REAL):
         raise ArgumentError(f"{name} must be a number, not {type(value).__name__}")
     return float(value)
 
 
-def _address(name: str, dtype: torch.dtype, value: Any, alignment: int) -> int:
+def _address(name: str, dtype: torch.dtype, alignment: int, value: Any) -> int:
+    if value is None:
+        return 0
     if not isinstance(value, Tensor):
         raise ArgumentError(f"{name} must be a tensor, not {type(value).__name__}")
-    if value.dtype != dtype:
+    if value.dtype is not dtype:
         raise ArgumentError(f"{name} must be {dtype}, not {value.dtype}")
     if not is_dense(value):
         raise ArgumentError(f"{name} has gaps or repeats (strides {value.stride()}). Copy it first")
-    if value.data_ptr() % alignment:
+    if (address := value.data_ptr()) % alignment:
         raise ArgumentError(f"{name} is not aligned to {alignment} bytes. Copy it first")
-    return value.data_ptr()
+    return address
 
 
-def common_device(values: Sequence[Any]) -> torch.device:
-    devices = {value.device for value in values if isinstance(value, Tensor)}
-    if len(devices) != 1 or (device := next(iter(devices))).type != "cuda":
-        found = ", ".join(sorted(map(str, devices))) or "no tensor"
+def common_device(tensors: Sequence[Tensor]) -> torch.device:
+    if len(set(map(Tensor.get_device, tensors))) != 1 or not tensors[0].is_cuda:
+        found = ", ".join(sorted({str(tensor.device) for tensor in tensors})) or "no tensor"
         raise ArgumentError(f"the tensors must be on one GPU, but got {found}")
-    return device
+    return tensors[0].device
 
 
 def launch_shape(blocks: Extent, threads: Extent) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return _checked_shape(_hashable(blocks), _hashable(threads))
+
+
+def _hashable(extent: Extent) -> Extent:
+    return tuple(extent) if isinstance(extent, list) else extent
+
+
+@lru_cache(maxsize=1024)
+def _checked_shape(blocks: Extent, threads: Extent) -> tuple[tuple[int, ...], tuple[int, ...]]:
     grid = _extent("blocks", blocks, 0, _MAX_BLOCKS)
     block = _extent("threads", threads, 1, _MAX_THREADS)
     if math.prod(block) > _MAX_THREADS[0]:

@@ -25,7 +25,7 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
-def compile_cubin(source: str, name: str, architecture: int, options: Sequence[str]) -> bytes:
+def compile_cubin(source: str, name: str, architecture: int | str, options: Sequence[str]) -> bytes:
     """`source` may include qnet's `.cuh` files. `name` stands for it in error messages."""
     flags = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "-lineinfo", *options]
     key = hashlib.sha256(repr((source, _headers(), flags, nvrtc_version())).encode()).hexdigest()

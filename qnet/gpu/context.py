@@ -1,7 +1,7 @@
 """Sharing torch's CUDA context and stream order with PyCUDA."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -46,28 +46,40 @@ def architecture(device: torch.device) -> int:
     return 10 * major + minor
 
 
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
 def stream_handle(device: torch.device) -> int:
     """torch's current stream, without the cost of building a `torch.cuda.Stream`."""
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 @cache
-def _primary_context(index: int) -> Any:
-    return driver().Device(index).retain_primary_context()
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """For captures. One serves all, since cuBLAS keeps a workspace for every stream it has seen."""
+    return torch.cuda.Stream(device)
 
 
-@contextmanager
-def activated(device: torch.device) -> Iterator[None]:
-    """Make the context that torch uses current for PyCUDA, on this thread and for this block.
+class _Activation:
+    def __init__(self, device: torch.device) -> None:
+        self._context = driver().Device(device.index).retain_primary_context()
+
+    def __enter__(self) -> None:
+        self._context.push()
+
+    def __exit__(self, *_: object) -> None:
+        self._context.pop()
+
+
+@cache
+def activated(device: torch.device) -> AbstractContextManager[None]:
+    """Make the context that torch uses current for PyCUDA, on this thread and for a block.
 
     It is never left pushed: backward runs on another thread, and PyCUDA would abort at exit.
     """
-    context = _primary_context(device.index)
-    context.push()
-    try:
-        yield
-    finally:
-        context.pop()
+    return _Activation(device)
 
 
 @cache
@@ -77,16 +89,17 @@ def _bridge(device: torch.device, foreign_handle: int) -> tuple[Any, torch.cuda.
     return stream, torch.cuda.ExternalStream(stream.handle, device)
 
 
-@contextmanager
-def launch_stream(device: torch.device) -> Iterator[Any]:
+def launch_stream(device: torch.device) -> AbstractContextManager[Any]:
     """Yield a PyCUDA stream whose work is ordered as if it were on torch's current stream.
 
     PyCUDA can launch only on the default stream and on its own, so any other is bridged by events.
     """
+    return activated(device) if stream_handle(device) == 0 else _bridged(device)
+
+
+@contextmanager
+def _bridged(device: torch.device) -> Iterator[Any]:
     with activated(device):
-        if stream_handle(device) == 0:
-            yield None
-            return
         current = torch.cuda.current_stream(device)
         stream, bridge = _bridge(device, current.cuda_stream)
         bridge.wait_stream(current)

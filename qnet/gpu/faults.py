@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from qnet.errors import KernelError, QNetError
+from qnet.errors import KernelError, QNetError, first_line
 from qnet.memory.debugging import is_debugging
 from qnet.text import say
 
@@ -29,10 +29,6 @@ def fault(message: str) -> KernelError:
 def is_fault(error: BaseException) -> bool:
     is_foreign = isinstance(error, RuntimeError) and not isinstance(error, QNetError)
     return is_foreign and any(sign in str(error) for sign in _SIGNS)
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).partition("\n")[0]
 
 
 @contextmanager

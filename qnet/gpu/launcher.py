@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from operator import call
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qnet.errors import ArgumentError, DeviceError, KernelError
+from qnet.errors import ArgumentError, DeviceError, KernelError, first_line
 from qnet.gpu import arguments, faults
 from qnet.gpu.arguments import Extent, Parameter
 from qnet.gpu.captures import beside_captures
@@ -17,6 +18,8 @@ from qnet.memory.blocks import note_use
 from qnet.memory.debugging import is_debugging
 from qnet.memory.launches import describe_launch, guarded_launch, refuse_capture
 
+_UNGUARDED: AbstractContextManager[dict[str, int]] = nullcontext({})
+
 
 class Kernel:
     """An `extern "C" __global__` function, compiled at its first launch on each GPU.
@@ -24,7 +27,8 @@ class Kernel:
     `parameters` lists the function's parameters in order: a torch dtype for a pointer, a NumPy
     type for a scalar. `constants` become macros, and `options` go to NVRTC. Every tensor must be
     dense and start at a multiple of `alignment` bytes. `outputs` names the tensors that the kernel
-    fills completely, which debug mode poisons first.
+    fills completely, which debug mode poisons first. `shared_bytes` is the size of its `extern
+    __shared__` array. With `only_architecture`, it may use what only that one has, such as sm_90a.
     """
 
     def __init__(
@@ -38,6 +42,8 @@ class Kernel:
         min_architecture: int = 0,
         alignment: int = 1,
         outputs: Collection[str] = (),
+        shared_bytes: int = 0,
+        only_architecture: int | None = None,
     ) -> None:
         for key, parameter in parameters.items():
             arguments.check_parameter(key, parameter)
@@ -45,50 +51,65 @@ class Kernel:
             raise ArgumentError(f"kernel {name} has no parameter {min(unknown)!r} for an output")
         self.source, self.name, self.parameters = source, name, dict(parameters)
         self.min_architecture, self.alignment, self.outputs = min_architecture, alignment, outputs
+        self.shared_bytes, self.only_architecture = shared_bytes, only_architecture
         self._options = [*options, *(f"-D{k}={v}" for k, v in (constants or {}).items())]
+        self._converters = [arguments.converter(*item, alignment) for item in parameters.items()]
+        self._pointers = [
+            i for i, p in enumerate(parameters.values()) if isinstance(p, torch.dtype)
+        ]
         self._functions: dict[torch.device, Any] = {}
 
     def compile(self, architecture: int) -> bytes:
         """The cubin for a compute capability such as 90. No GPU is needed."""
-        if architecture < self.min_architecture:
-            raise DeviceError(
-                f"{self.name} needs sm_{self.min_architecture}, not sm_{architecture}"
-            )
-        return compile_cubin(self.source, self.name, architecture, self._options)
+        if not self.supports(architecture):
+            needed = self.only_architecture or self.min_architecture
+            raise DeviceError(f"{self.name} needs sm_{needed}, not sm_{architecture}")
+        target = f"{architecture}a" if self.only_architecture else architecture
+        return compile_cubin(self.source, self.name, target, self._options)
+
+    def supports(self, architecture: int) -> bool:
+        is_new_enough = architecture >= self.min_architecture
+        return is_new_enough and self.only_architecture in (None, architecture)
 
     def __call__(self, *values: Any, blocks: Extent, threads: Extent) -> None:
         """Launch in the order of torch's current stream. Zero blocks do nothing."""
         try:
             if len(values) != len(self.parameters):
                 raise ArgumentError(f"takes {', '.join(self.parameters)}; got {len(values)} values")
-            named = dict(zip(self.parameters, values, strict=True))
-            raw = {
-                name: arguments.raw_value(name, self.parameters[name], value, self.alignment)
-                for name, value in named.items()
-            }
+            raw = list(map(call, self._converters, values))
             grid, block = arguments.launch_shape(blocks, threads)
-            device = arguments.common_device(values)
+            tensors = [values[i] for i in self._pointers if values[i] is not None]
+            device = arguments.common_device(tensors)
         except ArgumentError as error:
             raise ArgumentError(f"kernel {self.name}: {error}") from None
         if 0 in grid:
             return
-        tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
         function = self._functions.get(device) or self._load(device)
-        guard: AbstractContextManager[dict[str, int]] = nullcontext({})
-        if is_debugging():
+        send = function.prepared_async_call
+        if is_guarded := is_debugging():
             refuse_capture(device)
             with faults.explaining_faults():  # An earlier fault is not this kernel's.
                 torch.cuda.synchronize(device)
-            guard = guarded_launch(self.name, tensors, self.outputs)
         try:
+            guard = (
+                guarded_launch(self.name, self._named(values), self.outputs)
+                if is_guarded
+                else _UNGUARDED
+            )
             with guard as addresses, launch_stream(device) as stream:
-                function.prepared_async_call(grid, block, stream, *(raw | addresses).values())
+                if addresses:
+                    raw = list(map(addresses.get, self.parameters, raw))
+                send(grid, block, stream, *raw, shared_size=self.shared_bytes)
         except (driver().Error, RuntimeError) as error:
             if not isinstance(error, driver().Error) and not faults.is_fault(error):
                 raise
-            context = describe_launch(self.name, tensors)
-            raise faults.fault(f"{faults.first_line(error)}\nat {context}") from error
-        note_use(tensors.values())
+            context = describe_launch(self.name, self._named(values))
+            raise faults.fault(f"{first_line(error)}\nat {context}") from error
+        note_use(tensors)
+
+    def _named(self, values: Sequence[Any]) -> dict[str, Tensor]:
+        pairs = zip(self.parameters, values, strict=True)
+        return {name: value for name, value in pairs if isinstance(value, Tensor)}
 
     def _load(self, device: torch.device) -> Any:
         cubin, failure = self.compile(architecture(device)), driver().Error
@@ -96,6 +117,9 @@ class Kernel:
             with activated(device), beside_captures():
                 function = driver().module_from_buffer(cubin).get_function(self.name)
                 function.prepare("".join(map(arguments.struct_format, self.parameters.values())))
+                if self.shared_bytes:
+                    limit = driver().function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    function.set_attribute(limit, self.shared_bytes)
         except failure as error:
             message = f"kernel {self.name} failed to load on {device}: {error}"
             if "cuModuleGetFunction" in str(error):

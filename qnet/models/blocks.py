@@ -1,13 +1,18 @@
 """Residual blocks, in float. `resnet` then swaps their convolutions for quantized ones."""
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
-from qnet.models.parts import BatchNorm, chain, conv, pooled_shortcut
-from qnet.nn import RPReLU, Shift
+from qnet.models.parts import chain, conv, pooled_shortcut
+from qnet.nn import QConv2d, RPReLU, Shift
+from qnet.nn.fusion import is_plain
+from qnet.nn.norm import BatchNorm, normalize
 
 EXPANSION = 4  # of a bottleneck's output
+_LARGEST_KEPT_BYTES = 16 << 20  # A larger binary convolution runs again in the backward pass.
 
 
 def _shapes(
@@ -50,8 +55,8 @@ class Basic(Block):
             convolve, norm, act = (
                 self.get_submodule(f"{p}{number}") for p in ("conv", "bn", "act")
             )
-            y = norm(convolve(y))
-            y = act(y + self.shortcut(x) if number == self.depth else y)
+            shortcut = partial(self.shortcut, x) if number == self.depth else None
+            y = normalize(norm, convolve(y), act, shortcut)
         return y
 
 
@@ -78,7 +83,7 @@ class PreAct(Block):
             norm, act, convolve = (
                 self.get_submodule(f"{p}{number}") for p in ("bn", "act", "conv")
             )
-            y = act(norm(y))
+            y = normalize(norm, y, act)
             if number == 1 and self.shortcut is not None:
                 x = self.shortcut(y)
             y = convolve(y)
@@ -107,10 +112,39 @@ class Unit(Block):
         yield "clip", "conv"
 
     def forward(self, x: Tensor, skipped: Tensor | None = None) -> Tensor:
-        y = self.bn(self.conv(self.clip(self.shift(x))))
-        if self.shortcut is not None:
-            y = y + self.shortcut(x if skipped is None else skipped)
-        return self.act(y)
+        if skipped is None and self._fuses(x):
+            return self._fused(x)
+        y, source = self.conv(self.clip(self.shift(x))), x if skipped is None else skipped
+        shortcut = None if self.shortcut is None else partial(self.shortcut, source)
+        return normalize(self.bn, y, self.act, shortcut)
+
+    def _fuses(self, x: Tensor) -> bool:
+        layer: Any = self.conv
+        return (
+            is_plain(layer, QConv2d)
+            and layer.fuses(x)
+            and is_plain(self.shift, Shift, nn.Identity)
+            and is_plain(self.clip, nn.Identity)
+            and is_plain(self.shortcut, nn.Sequential)
+        )
+
+    def _fused(self, x: Tensor) -> Tensor:
+        unit: Any = self
+        branch = list(unit.shortcut)
+        halves = len(branch) > 0 and _is_halving(branch[0])
+        y, carried, origin = unit.conv.convolve_signs(x, getattr(self.shift, "bias", None), halves)
+        for layer in branch[1:] if halves else branch:
+            carried = layer(carried)
+        is_large = y.numel() * y.element_size() > _LARGEST_KEPT_BYTES
+        return normalize(self.bn, y, self.act, lambda: carried, origin if is_large else None)
+
+
+def _is_halving(pool: Any) -> bool:
+    return (
+        is_plain(pool, nn.AvgPool2d)
+        and (pool.kernel_size, pool.stride, pool.padding, pool.divisor_override) == (2, 2, 0, None)
+        and pool.ceil_mode
+    )
 
 
 class UnitBottleneck(Block):

@@ -2,26 +2,14 @@
 
 from collections import OrderedDict
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from qnet.nn.leaves import fx_leaf
+from qnet.nn.norm import BatchNorm
 
 
 def chain(**modules: nn.Module | None) -> nn.Sequential:
     """The modules in order, under these names. `None` is left out."""
     return nn.Sequential(OrderedDict((k, m) for k, m in modules.items() if m is not None))
-
-
-class BatchNorm(nn.BatchNorm2d):
-    """Falls back on its running statistics when a batch holds only one value a channel."""
-
-    @fx_leaf
-    def forward(self, input: Tensor) -> Tensor:
-        if input.numel() > input.shape[1]:
-            return super().forward(input)
-        statistics = self.running_mean, self.running_var
-        return F.batch_norm(input, *statistics, self.weight, self.bias, eps=self.eps)
 
 
 def conv(channels_in: int, channels_out: int, size: int, stride: int = 1) -> nn.Conv2d:

@@ -7,7 +7,9 @@ from torch import nn
 
 from qnet.errors import ArgumentError, suggest
 from qnet.models.blocks import EXPANSION, Block, make_block
-from qnet.models.parts import BatchNorm, chain, conv
+from qnet.models.parts import chain
+from qnet.models.stems import make_stem
+from qnet.nn.norm import BatchNorm
 from qnet.nn.precision import Precision, Rules, assign
 from qnet.nn.quantizers import Choice
 from qnet.nn.replacement import replace_layers
@@ -82,7 +84,7 @@ def _float_resnet(
 ) -> nn.Module:
     widths = [max(1, round(family.width * width * 2**i)) for i in range(len(family.blocks))]
     channels = widths[0]
-    model = chain(stem=_stem(stem, block, in_channels, channels))
+    model = chain(stem=make_stem(stem, block, in_channels, channels))
     for number, (count, stage_width) in enumerate(zip(family.blocks, widths, strict=True), 1):
         stage = nn.Sequential()
         for index in range(count):
@@ -93,16 +95,6 @@ def _float_resnet(
     model.add_module("head", _head(block, channels))
     model.add_module("classifier", nn.Linear(channels, num_classes))
     return model
-
-
-def _stem(kind: str, block: str, channels_in: int, channels_out: int) -> nn.Module:
-    is_large = kind == "imagenet"
-    return chain(
-        conv=conv(channels_in, channels_out, *((7, 2) if is_large else (3, 1))),
-        bn=BatchNorm(channels_out),
-        act=nn.ReLU() if block == "basic" or (block == "preact" and is_large) else None,
-        pool=nn.MaxPool2d(3, 2, 1) if is_large else None,
-    )
 
 
 def _head(block: str, channels: int) -> nn.Module:

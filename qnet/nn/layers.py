@@ -9,9 +9,21 @@ from torch import Tensor, nn
 from qnet import ops
 from qnet.errors import ArgumentError
 from qnet.geometry import Window
+from qnet.nn.fusion import is_plain, suits_rows
 from qnet.nn.leaves import fx_leaf
 from qnet.nn.precision import Precision
-from qnet.nn.quantizers import FLOAT_BITS, BinaryQuantizer, Choice, Quantizer, Site, make_quantizer
+from qnet.nn.quantizers import (
+    FLOAT_BITS,
+    BinaryQuantizer,
+    BiReal,
+    Choice,
+    Quantizer,
+    Site,
+    StraightThrough,
+    make_quantizer,
+)
+from qnet.ops.binary import filter_scales, product_dtype
+from qnet.ops.fused import Origin, SignConv, SignConvOptions, Surrogate
 from qnet.ops.reference import pad
 
 
@@ -134,6 +146,39 @@ class QConv2d(QLayer, nn.Conv2d):
             raise ArgumentError(f"pad_value={pad_value} conflicts with {self.padding_mode} padding")
         self.pad_value = int(pad_value)
 
+    @fx_leaf
+    def forward(self, input: Tensor) -> Tensor:
+        if self.fuses(input):
+            return self.convolve_signs(input)[0]
+        return super().forward(input)
+
+    def fuses(self, x: Tensor) -> bool:
+        """Whether `convolve_signs` gives the layer's result and gradients."""
+        return (
+            self.training
+            and suits_rows(x)
+            and self.is_binary
+            and _surrogate(self.act_quantizer) is not None
+            and (x.shape[1], x.device) == (self.weight.shape[1], self.weight.device)
+            and self.weight.dtype != torch.float64
+            and self.bias is None
+            and (self.groups, self.padding_mode) == (1, "zeros")
+        )
+
+    def convolve_signs(
+        self, x: Tensor, shift: Tensor | None = None, halves: bool = False
+    ) -> tuple[Tensor, Tensor, Origin]:
+        """The layer's output for `x + shift`, a shortcut's input, and the output's origin."""
+        assert isinstance(self.weight_quantizer, BinaryQuantizer)
+        of_input, of_weight = _surrogate(self.act_quantizer), _surrogate(self.weight_quantizer)
+        assert of_input is not None
+        weight = self.quantized_weight() if of_weight is None else self.weight
+        scale = filter_scales(self.weight_quantizer.magnitude(self.weight), weight)
+        geometry = weight.shape[1], conv_window(self), self.pad_value
+        options = SignConvOptions(*geometry, product_dtype(x, weight), of_input, of_weight, halves)
+        y, carried, bits, weight_bits = SignConv.apply(x, shift, weight, scale, options)
+        return y, carried, Origin(bits, weight_bits, scale, options)
+
     def float_product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not self.pad_value:
             return self._conv_forward(x, weight, bias)
@@ -180,6 +225,13 @@ class QLinear(QLayer, nn.Linear):
 
     def binary_product(self, x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
         return ops.binary_linear(x, weight, self.bias, scale=scale)
+
+
+def _surrogate(quantizer: Any) -> Surrogate | None:
+    """Its gradient, if a fused pass can stand in for it."""
+    if is_plain(quantizer, StraightThrough):
+        return Surrogate(quantizer.window, polynomial=False)
+    return Surrogate(1.0, polynomial=True) if is_plain(quantizer, BiReal) else None
 
 
 def conv_window(conv: nn.Conv2d) -> Window:

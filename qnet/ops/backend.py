@@ -11,6 +11,7 @@ import torch
 from qnet.errors import ArgumentError, QNetWarning, suggest
 from qnet.gpu import kernels
 from qnet.gpu.context import INSTALL_PYCUDA, architecture, has_pycuda
+from qnet.gpu.kernels.conv_mma import MIN_ARCHITECTURE
 from qnet.gpu.kernels.convolution import choose_form
 from qnet.ops import reference
 
@@ -51,6 +52,21 @@ def _pycuda_or_warning() -> bool:
 
 def uses_kernels(device: torch.device) -> bool:
     return backend_for(device) is kernels
+
+
+def fuses(device: torch.device) -> bool:
+    """Whether training layers take their fused forms there."""
+    return device.type == "cuda" and _chosen == "auto" and _can_launch()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _can_launch() -> bool:
+    return _pycuda_or_warning()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def has_matrix_cores(device: torch.device) -> bool:
+    return device.type != "cuda" or architecture(device) >= MIN_ARCHITECTURE
 
 
 def describe_backend(device: torch.device) -> str:

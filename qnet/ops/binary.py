@@ -1,6 +1,7 @@
 """Convolution and linear ops between two binary operands."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -35,13 +36,21 @@ def binary_conv2d(
         )
     if x.device != weight.device:
         raise ArgumentError(f"the input is on {x.device} but the weight is on {weight.device}")
+    scale, dtype = filter_scales(scale, weight), product_dtype(x, weight)
+    y: Tensor = _conv(x, weight, scale, bias, window.as_list(), groups, pad_value, dtype)
+    return y
+
+
+def product_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    """The type of a convolution's output, under autocast too."""
     dtype = torch.promote_types(x.dtype, weight.dtype)
     if not x.is_meta and torch.is_autocast_enabled(x.device.type) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(x.device.type)
-    geometry = [*window.stride, *window.padding, *window.dilation]
-    scale = None if scale is None else scale.detach().flatten().expand(len(weight))
-    y: Tensor = _conv(x, weight, scale, bias, geometry, groups, pad_value, dtype)
-    return y
+        return torch.get_autocast_dtype(x.device.type)
+    return dtype
+
+
+def filter_scales(scale: Tensor | None, weight: Tensor) -> Tensor | None:
+    return None if scale is None else scale.detach().flatten().expand(len(weight))
 
 
 def binary_linear(
@@ -54,14 +63,6 @@ def binary_linear(
     pixels = x.reshape(math.prod(x.shape[:-1]), features, 1, 1)
     y = binary_conv2d(pixels, weight[:, :, None, None], bias, scale=scale, window=Window())
     return y.reshape(*x.shape[:-1], outputs)
-
-
-def _window(weight: Tensor, geometry: list[int]) -> Window:
-    stride_h, stride_w, top, bottom, left, right, dilation_h, dilation_w = geometry
-    kernel = weight.shape[2], weight.shape[3]
-    return Window(
-        kernel, (stride_h, stride_w), (top, bottom, left, right), (dilation_h, dilation_w)
-    )
 
 
 def _output(x: Tensor, weight: Tensor, window: Window, dtype: torch.dtype) -> Tensor:
@@ -86,7 +87,7 @@ def _conv(
     pad_value: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    window = _window(weight, geometry)
+    window = Window.from_list(geometry)
     out = _output(x, weight, window, dtype)
     backend_for(x.device).binary_conv2d(x, weight, scale, bias, window, groups, pad_value, out)
     return out
@@ -95,38 +96,54 @@ def _conv(
 @_conv.register_fake
 def _(x: Tensor, weight: Tensor, *options: Any) -> Tensor:
     _scale, _bias, geometry, _groups, _pad_value, dtype = options
-    return _output(x, weight, _window(weight, geometry), dtype)
+    return _output(x, weight, Window.from_list(geometry), dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, _scale, bias, geometry, ctx.groups, ctx.pad_value, _dtype = inputs
     ctx.save_for_backward(x, weight)
-    ctx.window = _window(weight, geometry)
+    ctx.window = Window.from_list(geometry)
     ctx.has_bias = bias is not None
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight = (tensor.to(grad.dtype) for tensor in ctx.saved_tensors)
-    window, (height, width) = ctx.window, x.shape[2:]
+    x, weight = ctx.saved_tensors
+    needed = *ctx.needs_input_grad[:2], ctx.has_bias
+    grad_x, grad_weight, grad_bias = convolution_gradients(
+        grad, x, weight, ctx.window, ctx.groups, ctx.pad_value, needed
+    )
+    return grad_x, grad_weight, None, grad_bias if ctx.has_bias else None, None, None, None, None
+
+
+def convolution_gradients(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    window: Window,
+    groups: int,
+    pad_value: int,
+    needed: Sequence[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Those of a float convolution's input, weight and bias. Only the `needed` ones are valid."""
+    x, (height, width) = x.to(grad.dtype), x.shape[2:]
     top, bottom, left, right = window.padding
-    pad_first = ctx.pad_value != 0 or top != bottom or left != right
-    needs_x, needs_weight = ctx.needs_input_grad[:2]
+    pad_first = pad_value != 0 or top != bottom or left != right
     grad_x, grad_weight, grad_bias = torch.ops.aten.convolution_backward(
         grad,
-        pad(x, window, ctx.pad_value) if pad_first else x,
-        weight,
+        pad(x, window, pad_value) if pad_first else x,
+        weight.to(grad.dtype),
         weight.shape[:1],
         window.stride,
         (0, 0) if pad_first else (top, left),
         window.dilation,
         False,
         (0, 0),
-        ctx.groups,
-        (needs_x, needs_weight, ctx.has_bias),
+        groups,
+        needed,
     )
-    if needs_x and pad_first:
+    if needed[0] and pad_first:
         grad_x = grad_x[:, :, top : top + height, left : left + width]
-    return grad_x, grad_weight, None, grad_bias if ctx.has_bias else None, None, None, None, None
+    return grad_x, grad_weight, grad_bias
 
 
 _conv.register_autograd(_backward, setup_context=_save)

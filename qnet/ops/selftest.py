@@ -7,7 +7,7 @@ import torch
 from qnet.geometry import Window
 from qnet.gpu import kernels
 from qnet.gpu.context import architecture
-from qnet.gpu.kernels.conv_mma import MIN_ARCHITECTURE
+from qnet.gpu.kernels.convolution import forms_for
 from qnet.ops import reference
 
 
@@ -28,5 +28,5 @@ def compare_with_reference(device: torch.device) -> Iterator[tuple[str, bool]]:
         agree("sign", x.shape, x) and agree("clip_gradient", x.shape, x, grad, -1, 1),
     )
     convolution = x, weight, None, None, Window((3, 3), padding=(1, 1, 1, 1)), 1, 0
-    for form in ("mma", "xnor") if architecture(device) >= MIN_ARCHITECTURE else ("xnor",):
+    for form in forms_for(architecture(device)):
         yield form, agree("binary_conv2d", torch.Size((3, 20, 6, 5)), *convolution, form=form)

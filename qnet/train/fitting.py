@@ -16,9 +16,9 @@ from torch import nn
 from qnet.config import Config, ConfigSource, dump_config, load_config
 from qnet.convert import Report, export
 from qnet.convert.agreement import Answered, LabelledData
-from qnet.errors import ConversionError, QNetError, TrainingError
+from qnet.errors import ConversionError, QNetError, TrainingError, first_line
 from qnet.files import write_bytes
-from qnet.gpu.faults import explaining_faults, first_line
+from qnet.gpu.faults import explaining_faults
 from qnet.ops import use_backend
 from qnet.runtime import load
 from qnet.train.folder import RunFolder, choose_folder, claim, folder_of

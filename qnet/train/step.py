@@ -2,7 +2,6 @@
 
 import gc
 from contextlib import nullcontext
-from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from qnet.config import Config
 from qnet.errors import QNetError, TrainingError
+from qnet.gpu.context import side_stream
 from qnet.memory.debugging import is_debugging
 from qnet.memory.pool import default_pools
 from qnet.nn.quantizers import Calibrated
@@ -102,7 +102,7 @@ class GraphedStep:
 
     def __init__(self, step: Step) -> None:
         self._step, self._warm_ups = step, 0
-        self._stream = _side_stream(step.device)
+        self._stream = side_stream(step.device)
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, x: Tensor, targets: Tensor) -> Tensor:
@@ -139,12 +139,6 @@ class GraphedStep:
                 f"the step cannot be captured in a CUDA graph. Set train.cuda_graph=false. {error}"
             ) from error
         return graph
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all runs, since cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device)
 
 
 def _autocast_dtype(precision: str, device: torch.device) -> torch.dtype:

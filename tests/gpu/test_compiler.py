@@ -11,7 +11,12 @@ from qnet.gpu import Kernel, compiler
 from qnet.gpu.kernels.activations import activation_kernels
 from qnet.gpu.kernels.conv_shape import ConvShape
 from qnet.gpu.kernels.convolution import FORMS
+from qnet.gpu.kernels.norm import norm_kernels
 from qnet.gpu.kernels.packing import packing_kernels
+from qnet.gpu.kernels.signs import sign_kernels
+from qnet.gpu.kernels.stems import stem_kernel
+from qnet.gpu.kernels.steps import conv_steps_kernel, steps_kernel
+from qnet.gpu.kernels.sums import sum_kernels
 from tests.helpers import run_python
 
 pytest.importorskip("cuda.bindings")
@@ -42,6 +47,13 @@ def every_kernel():
     for form in FORMS.values():
         for shape in SHAPES:
             yield from form(shape).kernels
+    steps = "Affine", "Add", "PRelu", "Clip", "Store", "Sign"
+    yield from sum_kernels().values()
+    yield from norm_kernels(torch.bfloat16, "kRPReLU", True).values()
+    yield from sign_kernels(torch.float16, True, True, "kHalved").values()
+    yield from (steps_kernel(torch.float32, steps), conv_steps_kernel(SHAPES[0], steps)[1])
+    for name in ("stem_pool", "stem_gradient"):
+        yield stem_kernel(name, torch.bfloat16, torch.float32, (3, 30, 30), True, 64)
 
 
 @pytest.fixture(autouse=True)
@@ -53,16 +65,18 @@ def cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize("architecture", [75, 80, 90, 120])
 def test_every_kernel_compiles_where_it_says_it_does(architecture):
     for kernel in every_kernel():
-        if architecture >= kernel.min_architecture:
+        if kernel.supports(architecture):
             assert f".text.{kernel.name}\0".encode() in kernel.compile(architecture)
         else:
-            with pytest.raises(DeviceError, match="needs sm_80"):
+            with pytest.raises(
+                DeviceError, match="needs sm_90" if kernel.only_architecture else "needs sm_80"
+            ):
                 kernel.compile(architecture)
 
 
 def test_no_kernel_is_left_out_and_each_declares_its_parameters():
     text = "".join(path.read_text() for path in shipped("cuda").glob("*.cu"))
-    found = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(([^)]*)\)", text)
+    found = re.findall(r"__global__ void\s+(?:\w+BOUNDS\s+)?(\w+)\(([^)]*)\)", text)
     in_source = {name: re.findall(r"(\w+)\s*(?:,|$)", signature) for name, signature in found}
     assert {kernel.name: list(kernel.parameters) for kernel in every_kernel()} == in_source
 

@@ -48,6 +48,7 @@ def test_bad_declarations_are_stopped():
 def test_choice_of_convolution(monkeypatch):
     monkeypatch.delenv("QNET_GPU_KERNEL", raising=False)
     assert [choose_form(64, 80), choose_form(64, 75), choose_form(1, 90)] == ["mma", "xnor", "xnor"]
+    assert [choose_form(64, 90), choose_form(64, 120)] == ["wgmma", "mma"]
     monkeypatch.setenv("QNET_GPU_KERNEL", "xnor")
     assert choose_form(64, 90) == "xnor"
     monkeypatch.setenv("QNET_GPU_KERNEL", "fast")

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from qnet import ops
+from qnet.gpu.kernels.convolution import FORMS
 from qnet.memory import debug_mode, default_pool
 from qnet.nn import QActivation, QConv2d, QLinear
-from tests.helpers import exact_conv, signs
+from qnet.ops import passes
+from tests.helpers import exact_conv, force_form, signs
 
 
 @pytest.mark.parametrize("batch", [65_535, 65_536, 100_000])
@@ -22,10 +24,10 @@ def test_batches_past_the_limit_of_a_grids_y_axis(conv_device, batch):
 
 @pytest.mark.slow
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["mma", "xnor"])
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_tensors_past_2_to_the_31_elements(monkeypatch, form, layout):
-    monkeypatch.setenv("QNET_GPU_KERNEL", form)
+    force_form(monkeypatch, form)
     layer = QConv2d(64, 64, 3, padding=1, bias=False).cuda().half()
     shape = 2**31 // (64 * 16 * 16) + 3, 64, 16, 16
     x = torch.empty(shape, dtype=torch.half, device="cuda", memory_format=layout).normal_()
@@ -38,6 +40,26 @@ def test_tensors_past_2_to_the_31_elements(monkeypatch, form, layout):
     (gradient,) = torch.autograd.grad(QActivation()(x.requires_grad_()), x, x)
     for part, slope in zip(x.detach().split(8192), gradient.split(8192), strict=True):
         assert torch.equal(slope, part * (part.abs() <= 1))
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_fused_passes_past_2_to_the_31_elements():
+    """The batch repeats one part, so it has that part's moments and results."""
+    part = torch.randn(3, 64, 16, 16, device="cuda").half().to(memory_format=torch.channels_last)
+    vectors = list(torch.randn(5, 64, device="cuda"))
+    moments, repeats = passes.moments(part), 2**31 // part.numel() + 2
+    whole = part.repeat(repeats, 1, 1, 1).contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(passes.moments(whole), moments, rtol=1e-3, atol=1e-4)
+    for run in (
+        lambda x: passes.normalize(x, x, moments, vectors, 1e-5, False),
+        lambda x: passes.activation_gradients(x, x, x, moments, vectors, 1e-5, False)[0],
+        lambda x: passes.unpack_signs(passes.pack_shifted(x, vectors[0]), 64, x.dtype),
+        lambda x: passes.sign_gradients(x, None, x, passes.halve(x), 1.0, True)[0],
+    ):
+        assert (run(whole).unflatten(0, (repeats, -1)) == run(part)).all()
+    del whole
     torch.cuda.empty_cache()
 
 

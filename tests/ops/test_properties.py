@@ -8,10 +8,15 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from qnet import ops
 from qnet.geometry import Window
+from qnet.gpu.kernels.convolution import FORMS
 from qnet.memory import debug_mode
+from qnet.ops import passes
+from qnet.ops.backend import backend_for
+from tests.helpers import assert_near, force_form
 
 pytestmark = pytest.mark.gpu
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
@@ -29,18 +34,39 @@ def tensor(draw, dtype, *shape):
     return draw.choice(VIEWS)(torch.randn(shape, device="cuda").to(dtype))
 
 
-def assert_equal_to_the_reference(run):
+def against_the_reference(run):
+    """Yields the kernels' result beside the reference's, in each mode."""
     with ops.use_backend("reference"):
         expected = run()
     for mode in (nullcontext(), debug_mode()):
         with mode:
-            torch.testing.assert_close(run(), expected, rtol=0, atol=0)
+            actual = run()
+        yield actual, expected
 
 
-@pytest.mark.parametrize("form", ["mma", "xnor"])
+def assert_equal_to_the_reference(run):
+    for actual, expected in against_the_reference(run):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_near_the_reference(run):
+    """For sums, which come in another order. `run` returns several tensors."""
+    for actual, expected in against_the_reference(run):
+        for ours, theirs in zip(actual, expected, strict=True):
+            assert_near(ours, theirs, 1e-5 if ours.dtype == torch.float32 else 1e-3)
+
+
+def images(draw, dtype):
+    """A maker of tensors of one random shape that suits the fused passes."""
+    channels = draw.choice([8, 16, 24, 64, 72, 128, 520])
+    shape = draw.choice([2, 3, 7, 33]), channels, draw.randint(1, 12), draw.randint(2, 12)
+    return lambda: tensor(draw, dtype, *shape)
+
+
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("seed", range(40))
 def test_convolutions(monkeypatch, form, seed):
-    monkeypatch.setenv("QNET_GPU_KERNEL", form)
+    force_form(monkeypatch, form)
     draw = random.Random(seed)
     torch.manual_seed(seed)
 
@@ -74,3 +100,92 @@ def test_quantizers(seed):
         return [(y, torch.autograd.grad(y, x, grad)) for y in values]
 
     assert_equal_to_the_reference(run)
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_the_passes_around_a_sign(seed):
+    draw, dtype = random.Random(seed), DTYPES[seed % 3]
+    torch.manual_seed(seed)
+    new = images(draw, dtype)
+    x, grad = new(), new()
+    channels, halved = x.shape[1], passes.halve(new())
+    shift = draw.choice([None, torch.randn(2 * channels + 1, device="cuda")[1::2]])
+    carried, weight = draw.choice([None, new(), halved]), tensor(draw, dtype, 24, channels, 3, 3)
+    surrogate = draw.uniform(0.1, 2), draw.random() < 0.5
+    window = Window((3, 3), (2, 1), (1, 1, 1, 1)).as_list()
+
+    def run():
+        bits, weight_bits = passes.pack_shifted(x, shift), passes.pack_shifted(weight, None)
+        return [
+            bits,
+            passes.unpack_signs(bits, channels, dtype),
+            passes.packed_conv2d(bits, weight_bits, None, channels, window, seed % 3 - 1, dtype),
+            passes.halve(x),
+            passes.sign_gradients(x, shift, grad, carried, *surrogate)[0],
+        ]
+
+    assert_equal_to_the_reference(run)
+    assert_near_the_reference(lambda: passes.sign_gradients(x, shift, grad, carried, *surrogate))
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_the_passes_of_a_batch_norm(seed):
+    draw, dtype = random.Random(seed), DTYPES[seed % 3]
+    torch.manual_seed(seed)
+    new, (count, relu) = images(draw, dtype), [(2, False), (2, True), (5, False)][seed // 3 % 3]
+    y, grad, shortcut = 3 * new() + 1, new(), new() if seed >= 9 else None
+    vectors = list(torch.randn(y.shape[1], count, device="cuda").T)
+
+    def run():
+        moments = passes.moments(y)
+        chain = y, shortcut, moments, vectors, 1e-5, relu
+        inner, sums = passes.activation_gradients(grad, *chain)
+        grad_y = passes.norm_gradient(grad, y, moments, vectors[0], sums, 1e-5)
+        running = [*torch.ones_like(moments), torch.tensor(4, device="cuda")]
+        passes.track_moments(moments, 7, 0.1, *running)
+        return *moments, passes.normalize(*chain), inner, *sums, grad_y, *running
+
+    assert_near_the_reference(run)
+
+
+def test_a_large_mean_costs_the_variance_no_digits():
+    y = torch.randn(64, 8, 20, 20, device="cuda") + 3000
+    assert_near(passes.moments(y)[1], y.double().var((0, 2, 3), correction=0).float(), 1e-5)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_passes_of_a_stem(seed):
+    """Small whole numbers make every sum exact."""
+    draw, dtype = random.Random(seed), DTYPES[1 + seed % 2]
+    torch.manual_seed(seed)
+    channels, filters = draw.choice([1, 3, 3, 4]), draw.choice([64, 64, 128])
+    shape = draw.choice([1, 2, 5]), channels, *(draw.choice([3, 8, 29, 58, 64, 71]) for _ in "hw")
+    x = draw.choice(VIEWS)(torch.randint(-8, 9, shape, device="cuda").to(DTYPES[seed % 3]))
+    weight = (4 * tensor(draw, torch.float32, filters, channels, 7, 7)).round()
+    vectors = list(torch.randn(2, filters, device="cuda"))
+
+    for actual, expected in against_the_reference(
+        lambda: passes.stem_pool(x, weight, vectors[0], dtype)
+    ):
+        assert torch.equal(actual[0], expected[0])
+        assert_near(actual[2], expected[2], 1e-5)
+    pooled, places, moments = actual
+
+    # Places may differ where outputs tie, but each must hold the winning value.
+    y = F.conv2d(x.double(), weight.double(), None, 2, 3).round().to(dtype)
+    windows = F.pad(y, (1, 3, 1, 3), value=torch.nan).unfold(2, 4, 2).unfold(3, 4, 2).flatten(4)
+    windows = windows[:, :, : pooled.shape[2], : pooled.shape[3]]
+    assert torch.equal(windows.gather(4, places[..., None].long())[..., 0], pooled)
+    assert (torch.maximum(places // 4, places % 4) < 3).all()
+
+    grad = 100 * tensor(draw, dtype, *pooled.shape)
+    _, sums = passes.activation_gradients(grad, pooled, None, moments, vectors, 1e-5, False)
+    inputs = x, weight, grad, places, moments, vectors[0], sums, 1e-5
+    for actual, expected in against_the_reference(lambda: passes.stem_gradient(*inputs)):
+        assert_near(actual, expected, 2e-4)  # An operand that is rounded to 16 bits can tip.
+
+    def infer():
+        backend_for(x.device).stem(x, weight, vectors[1], out := torch.empty_like(pooled))
+        return out
+
+    assert_equal_to_the_reference(infer)

@@ -8,14 +8,31 @@ from qnet.gpu.kernels.activations import (
     uniform_quantize,
     unit_quantize,
 )
-from qnet.gpu.kernels.convolution import binary_conv2d
+from qnet.gpu.kernels.convolution import binary_conv2d, packed_conv2d
+from qnet.gpu.kernels.norm import activation_gradients, moments, norm_gradient, normalize
+from qnet.gpu.kernels.signs import halve, pack_shifted, sign_gradients, unpack_signs
+from qnet.gpu.kernels.stems import stem, stem_gradient, stem_pool
+from qnet.gpu.kernels.sums import track_moments
 
 __all__ = [
+    "activation_gradients",
     "binary_conv2d",
     "clip_gradient",
+    "halve",
+    "moments",
+    "norm_gradient",
+    "normalize",
+    "pack_shifted",
+    "packed_conv2d",
     "polynomial_gradient",
     "sign",
+    "sign_gradients",
+    "stem",
+    "stem_gradient",
+    "stem_pool",
+    "track_moments",
     "uniform_gradients",
     "uniform_quantize",
     "unit_quantize",
+    "unpack_signs",
 ]

@@ -1,6 +1,7 @@
 """What the kernel wrappers share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from qnet.memory.debugging import is_debugging
 THREADS = 256
 VECTOR_BYTES = 16
 _LINE_WORDS = 16  # of 64 bits, in a cache line
-_OUTPUTS = {"out", "words", "step_sums"}
+_OUTPUTS = {"out", "words", "step_sums", "partials"}
 _C_TYPES = {
     torch.float64: "double",
     torch.float32: "float",
@@ -45,6 +46,10 @@ def shipped_kernel(
     parameters: Mapping[str, Parameter],
     constants: Mapping[str, int | str],
     min_architecture: int = 0,
+    *,
+    alignment: int = VECTOR_BYTES,
+    outputs: Collection[str] = _OUTPUTS,
+    **options: Any,
 ) -> Kernel:
     return Kernel(
         (shipped("cuda") / file).read_text(encoding="utf-8"),
@@ -53,14 +58,24 @@ def shipped_kernel(
         constants=constants,
         options=["--fmad=false"],  # Round every operation, as the reference does.
         min_architecture=min_architecture,
-        alignment=VECTOR_BYTES,
-        outputs=_OUTPUTS & parameters.keys(),
+        alignment=alignment,
+        outputs=parameters.keys() & outputs,
+        **options,
     )
 
 
 def aligned(x: Tensor) -> Tensor:
     """A dense tensor, copied if it starts in the middle of a vector."""
     return x.clone() if x.data_ptr() % VECTOR_BYTES else x
+
+
+def vector(x: Tensor | None) -> Tensor | None:
+    """Per-channel parameters, as the kernels read them."""
+    return None if x is None else aligned(x.contiguous())
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return aligned(x.contiguous(memory_format=torch.channels_last))
 
 
 def laid_out_like(x: Tensor, model: Tensor) -> Tensor:

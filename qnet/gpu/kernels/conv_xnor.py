@@ -18,7 +18,7 @@ class XnorConv:
 
     def __init__(self, shape: ConvShape) -> None:
         thread_filters = 16 if shape.filters >= 16 else 1 << (shape.filters - 1).bit_length()
-        constants = shape.constants() | {"THREAD_FILTERS": thread_filters}
+        constants = shape.constants() | {"TILE_FILTERS": thread_filters}
         parameters = shape.parameters(weights=torch.int64)
         self.kernels = (shipped_kernel("conv_xnor.cu", "conv_xnor", parameters, constants),)
         self._filter_tiles = shape.groups * ceil_div(shape.filters, thread_filters)

@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image
 
-from qnet.errors import FileError, FormatError
+from qnet.errors import FileError, FormatError, first_line
 from qnet.files import read_bytes
 from qnet.images import Preprocess
 
@@ -31,7 +31,7 @@ def download(name: str) -> Path:
         try:
             weights = Path(hf_hub_download(name, file))
         except Exception as error:  # The types depend on its HTTP library.
-            failures.append(str(error).partition("\n")[0])
+            failures.append(first_line(error))
             continue
         if "pretrained_cfg" not in _json(Path(hf_hub_download(name, _TIMM))):
             with suppress(OSError):

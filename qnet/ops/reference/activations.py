@@ -1,23 +1,12 @@
-"""The plain-torch definition of every kernel. `qnet.gpu.kernels` has the same functions.
-
-Each writes into `out`, so that both back ends return the same layout.
-"""
+"""The elementwise quantizers and their gradients."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-
-from qnet.geometry import Window
 
 
 def widen(x: Tensor) -> Tensor:
     """`x` in float32, unless it is wider already."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def pad(x: Tensor, window: Window, value: float) -> Tensor:
-    top, bottom, left, right = window.padding
-    return F.pad(x, (left, right, top, bottom), value=value)
 
 
 def sign(x: Tensor, out: Tensor) -> None:
@@ -62,27 +51,3 @@ def uniform_gradients(
     out.copy_(torch.where(inside, grad, 0))
     slope = torch.where(inside, level - scaled if rounding_term else 0.0, level)
     step_out.copy_((slope * grad).sum())
-
-
-def binary_conv2d(
-    x: Tensor,
-    weight: Tensor,
-    scale: Tensor | None,
-    bias: Tensor | None,
-    window: Window,
-    groups: int,
-    pad_value: int,
-    out: Tensor,
-) -> None:
-    x, weight = ((tensor >= 0).float() * 2 - 1 for tensor in (x, weight))
-    with torch.autocast(x.device.type, enabled=False):
-        x = pad(x, window, pad_value)
-        y = F.conv2d(x, weight, None, window.stride, 0, window.dilation, groups)
-    y = y.round()  # A library may choose Winograd or FFT, whose sums are only nearly whole.
-    if out.dtype == torch.float64:
-        y = y.double()
-    if scale is not None:
-        y = y * scale.view(-1, 1, 1)
-    if bias is not None:
-        y = y + bias.view(-1, 1, 1)
-    out.copy_(y)

@@ -1,0 +1,76 @@
+// What the convolutions on 1-bit tensor cores share. A block works on TILE_FILTERS filters.
+//
+// The fast instruction is AND, not XOR. With activation bits a, weight bits w, and padding loaded
+// as 0 bits,
+//
+//   dot = Σ_inside (2a - 1)(2w - 1) + PAD_VALUE · Σ_outside (2w - 1)
+//       = 4·popc(a & w) - 2·popc(a) + [PAD_VALUE · Σ_outside (2w - 1) - Σ_inside (2w - 1)].
+//
+// popc(a) is one more product, against filters of ones. The bracket depends only on the filter and
+// on which taps overhang the image, so it is tabulated for each kind of pixel.
+//
+// One instruction covers 256 bits, a "step". Their order is free as long as both operands agree, so
+// lane 4·g + t supplies simply word t of four, straight from the packed tensor. The order of
+// filters is free too, and is chosen so that a lane gets eight in a row, which is one 16-byte
+// store.
+#pragma once
+#include "convolution.cuh"
+#include "instructions.cuh"
+
+constexpr int kTileFilters = TILE_FILTERS;
+constexpr int kGroupTiles = ceil_div(FILTERS, kTileFilters);
+constexpr int kTiles = GROUPS * kGroupTiles;
+constexpr int kThreads = 32 * WARPS;
+constexpr bool kOneTapAStep = kWords % 4 == 0;  // Then a step's offset is a constant.
+
+#define MMA_BOUNDS __launch_bounds__(kThreads, RESIDENT_BLOCKS)
+
+// Output positions along one axis, grouped by how they overhang. Each position near an edge is a
+// kind of its own. The interior is one kind: position Edge stands for the Merged ones after it.
+template <int Size, int Edge, int Merged>
+struct Kinds {
+  static constexpr int kCount = Size - Merged;
+  __device__ static int of(int position) { return max(min(position, Edge), position - Merged); }
+  __device__ static int example(int kind) { return kind <= Edge ? kind : kind + Merged; }
+};
+using RowKinds = Kinds<OUT_H, EDGE_H, MERGED_H>;
+using ColumnKinds = Kinds<OUT_W, EDGE_W, MERGED_W>;
+constexpr int kKinds = RowKinds::kCount * ColumnKinds::kCount;
+
+__device__ inline int kind_of(const Patch& patch) {
+  return RowKinds::of(patch.row) * ColumnKinds::kCount + ColumnKinds::of(patch.column);
+}
+
+// Word k of a filter of a tile, or 0 if there is no such filter or word.
+__device__ inline uint64 weight_word(const uint64* weights, int tile, int tile_filter, int k) {
+  const int group = tile / kGroupTiles, filter = tile % kGroupTiles * kTileFilters + tile_filter;
+  if (filter >= FILTERS || k >= kFilterWords) return 0;
+  return weights[int64(group * FILTERS + filter) * kFilterWords + k];
+}
+
+// Fills table[kind][tile][filter] with the bracket above in `unit`s, a warp an entry.
+template <typename Term>
+__device__ inline void tabulate_border(Term* table, Term unit, const uint64* weights, int64 entry) {
+  const int kind = entry / (kTiles * kTileFilters), lane = threadIdx.x % 32;
+  if (kind >= kKinds) return;
+  const Patch patch = {nullptr, RowKinds::example(kind / ColumnKinds::kCount),
+                       ColumnKinds::example(kind % ColumnKinds::kCount)};
+  int term = 0;
+  for (int k = lane; k < kFilterWords; k += 32) {
+    const uint64 word =
+        weight_word(weights, entry / kTileFilters % kTiles, entry % kTileFilters, k);
+    const int sum = 2 * __popcll(word) - min(64, CHANNELS - k % kWords * 64);
+    term += patch.is_inside(k / kWords) ? -sum : PAD_VALUE * sum;
+  }
+  term = __reduce_add_sync(~0u, term);
+  if (lane == 0) table[entry] = term * unit;
+}
+
+// The patch of this lane's pixel among 32 from `first`, whose centre starts on its way to the
+// cache. Past the end, it is an earlier pixel's.
+__device__ inline Patch lane_patch(const uint64* x, int group, int64 first, int64 pixels) {
+  const int lane = threadIdx.x % 32;
+  const Patch patch = Patch::at(x, group, min(first, pixels - 1), first + lane < pixels ? lane : 0);
+  if (patch.is_inside(kTaps / 2)) prefetch(patch.corner + Patch::offset(kTaps / 2));
+  return patch;
+}

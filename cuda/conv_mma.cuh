@@ -1,0 +1,141 @@
+// Binary convolution with `mma.sync`, as an implicit GEMM of filters × pixels. See and_form.cuh.
+//
+// One instruction multiplies 16 filters by 8 pixels. Lane 4·g + t supplies a quarter of pixel g and
+// of filter rows g and g + 8, and receives those rows at pixels 2t and 2t + 1. Over four
+// instructions, that is filters 8g to 8g + 7.
+#pragma once
+#include "and_form.cuh"
+#include "pixels.cuh"
+
+constexpr int kChunkSteps = STEPS / CHUNKS;  // as many as shared memory holds at once
+constexpr int kStepFragments = 4 * 32;       // four instructions, 32 lanes
+constexpr int kWarpPixels = 8 * PIXEL_TILES;
+constexpr int kStepsAhead = 3;  // how early a step's activations are requested
+
+// Fills fragments[tile][step][instruction][lane], a thread an entry.
+__device__ inline void arrange_fragment(uint4* fragments, const uint64* weights, int64 entry) {
+  if (entry >= int64(kTiles) * STEPS * kStepFragments) return;
+  const int lane = entry % 32, instruction = entry / 32 % 4;
+  const int step = entry / kStepFragments % STEPS, tile = entry / kStepFragments / STEPS;
+  const int filter = lane / 4 * 8 + 2 * instruction, k = 4 * step + lane % 4;
+  const uint64 upper = weight_word(weights, tile, filter, k);
+  const uint64 lower = weight_word(weights, tile, filter + 1, k);
+  fragments[entry] = make_uint4(upper, lower, upper >> 32, lower >> 32);
+}
+
+// Starts copying a chunk's weights to shared memory.
+__device__ inline void request_weights(uint4* staged, const uint4* fragments) {
+#pragma unroll 1
+  for (int i = threadIdx.x; i < kChunkSteps * kStepFragments; i += kThreads) {
+    start_copy(staged + i, fragments + i);
+  }
+}
+
+// A lane's word of each of its pixels.
+__device__ inline void load_step(uint64 (&words)[PIXEL_TILES], const Patch (&patches)[PIXEL_TILES],
+                                 unsigned step) {
+  const unsigned k = 4 * step + (kOneTapAStep ? 0 : threadIdx.x % 4);
+  const int tap = k / kWords, offset = Patch::offset(tap) + k % kWords;
+#pragma unroll
+  for (int i = 0; i < PIXEL_TILES; ++i) {
+    words[i] = load_if((tap < kTaps) & patches[i].is_inside(tap), patches[i].corner + offset);
+  }
+}
+
+// A warp's popcounts for 64 filters × kWarpPixels pixels.
+struct Counts {
+  int both[PIXEL_TILES][4][4], active[PIXEL_TILES][4];  // popc(a & w) and popc(a)
+
+  __device__ void add_step(const uint4* weights, const uint64 (&words)[PIXEL_TILES]) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const uint4 w = weights[32 * j + threadIdx.x % 32];
+#pragma unroll
+      for (int i = 0; i < PIXEL_TILES; ++i) and_popc(both[i][j], w, words[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < PIXEL_TILES; ++i) {
+      and_popc(active[i], make_uint4(~0u, ~0u, ~0u, ~0u), words[i]);
+    }
+  }
+
+  // `is_staging` waits for the weights, once the first activations are on their way too.
+  __device__ void add_chunk(const uint4* staged, const Patch (&patches)[PIXEL_TILES], int first,
+                            bool is_staging) {
+    uint64 words[kChunkSteps][PIXEL_TILES];
+#pragma unroll
+    for (int step = 0; step < min(kStepsAhead, kChunkSteps); ++step) {
+      load_step(words[step], patches, first + step);
+    }
+    if (is_staging) finish_copies();
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; ++step) {
+      add_step(staged + step * kStepFragments, words[step]);
+      const int ahead = step + kStepsAhead;
+      if (ahead < kChunkSteps) load_step(words[ahead], patches, first + ahead);
+    }
+  }
+};
+
+using Sums = int[2 * PIXEL_TILES][8];  // a lane's eight filters at each of its pixels
+
+// Until no pixel is left, calls begin(pixels, first filter), multiplies, and calls finish(pixels,
+// group, first filter, sums). A block keeps one tile of filters in shared memory all the while.
+template <typename Begin, typename Finish>
+__device__ inline void convolve(int64 pixels, const uint64* x, const uint4* fragments,
+                                const int* __restrict__ table, Begin begin, Finish finish) {
+  __shared__ uint4 staged[kChunkSteps * kStepFragments];
+  const int lane = threadIdx.x % 32, tile = blockIdx.x % kTiles, group = tile / kGroupTiles;
+  const int filter = tile % kGroupTiles * kTileFilters + lane / 4 * 8;
+  const int64 start = int64(blockIdx.x / kTiles) * kWarpPixels;
+  const int64 warp_stride = int64(gridDim.x / kTiles) * kWarpPixels, stride = WARPS * warp_stride;
+  fragments += int64(tile) * STEPS * kStepFragments;
+  table += tile * kTileFilters + lane / 4 * 8;
+  if (CHUNKS == 1) request_weights(staged, fragments);
+
+  const int64 ahead = threadIdx.x / 32 * warp_stride;
+  Patch next = lane_patch(x, group, start + ahead, pixels);
+
+  for (int64 round = start; round < pixels; round += stride) {
+    const bool is_staging = CHUNKS > 1 || round == start;
+    const int64 first = round + ahead;
+    const int count = max(min(pixels - first, int64(kWarpPixels)), 0ll);
+    if (count == 0 && !is_staging) break;
+
+    Patch patches[PIXEL_TILES];
+#pragma unroll
+    for (int i = 0; i < PIXEL_TILES; ++i) {
+      const int source = 8 * i + lane / 4;
+      const uint64* corner = x + __shfl_sync(~0u, next.corner - x, source);
+      patches[i] = {settled(corner + (kOneTapAStep ? lane % 4 : 0)),
+                    __shfl_sync(~0u, next.row, source), __shfl_sync(~0u, next.column, source)};
+    }
+    const int kind = kind_of(next);
+    next = lane_patch(x, group, first + stride, pixels);
+    const Pixels own = {first + lane % 4 * 2, count - lane % 4 * 2};
+    begin(own, filter);
+
+    Counts counts = {};
+    for (int chunk = 0; chunk < STEPS; chunk += kChunkSteps) {
+      if (CHUNKS > 1) {
+        __syncthreads();
+        request_weights(staged, fragments + int64(chunk) * kStepFragments);
+      }
+      counts.add_chunk(staged, patches, chunk, is_staging);
+    }
+
+    Sums sums;
+#pragma unroll
+    for (int n = 0; n < 2 * PIXEL_TILES; ++n) {
+      const int own_kind = __shfl_sync(~0u, kind, lane % 4 * 2 + Pixels::offset(n));
+      const auto terms =
+          *reinterpret_cast<const Vector<int, 8>*>(table + own_kind * (kTiles * kTileFilters));
+#pragma unroll
+      for (int f = 0; f < 8; ++f) {
+        const int both = counts.both[n / 2][f / 2][f % 2 * 2 + n % 2];
+        sums[n][f] = 4 * both - 2 * counts.active[n / 2][n % 2] + terms.at[f];
+      }
+    }
+    finish(own, group, filter, sums);
+  }
+}

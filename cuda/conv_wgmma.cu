@@ -1,0 +1,177 @@
+// Binary convolution with Hopper's `wgmma`, as an implicit GEMM of pixels × filters.
+//
+// and_form.cuh has the method. Here the tensor cores read the filters from shared memory by
+// themselves, which leaves the warps little to do but fetch activations and finish sums. All of a
+// pixel's steps are in registers at once, and its taps fit a mask of 32 bits.
+#include "and_form.cuh"
+#include "warpgroup.cuh"
+
+constexpr int kParts = kTileFilters / 64;  // instructions side by side
+constexpr int kStepColumns = 2 * kTileFilters;
+
+// A count's bits, read as a float, are count · 2^-149. One multiplication makes that 4 · count in
+// units of 2^-24, in which the table is kept too, so no conversion is needed.
+constexpr float kUnit = 0x1p-24f, kFourUnits = 0x1p127f;
+
+struct Staged {
+  uint4 columns[STEPS * kStepColumns];
+  uint4 ones[16];
+  float table[kKinds][kTileFilters];
+};
+
+// Fills fragments[tile][step][half][column] and the table.
+extern "C" __global__ void prepare_columns(uint4* fragments, float* table, const uint64* weights) {
+  const int64 entry = thread_index();
+  tabulate_border(table, kUnit, weights, entry / 32);
+  if (entry >= int64(kTiles) * STEPS * kStepColumns) return;
+  const int column = entry % kTileFilters, half = entry / kTileFilters % 2;
+  const int step = entry / kStepColumns % STEPS, tile = entry / kStepColumns / STEPS;
+  const int filter = column / 32 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2;
+  const auto part = [=](int t) {
+    return weight_word(weights, tile, filter, 4 * step + t) >> 32 * half;
+  };
+  fragments[entry] = make_uint4(part(0), part(1), part(2), part(3));
+}
+
+__device__ inline void stage(Staged& staged, const uint4* fragments, const float* table, int tile) {
+  constexpr int kRow = kTileFilters / 4;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < STEPS * kStepColumns; i += kThreads) {
+    start_copy(staged.columns + i, fragments + int64(tile) * STEPS * kStepColumns + i);
+  }
+#pragma unroll 1
+  for (int i = threadIdx.x; i < kKinds * kRow; i += kThreads) {
+    start_copy(
+        reinterpret_cast<uint4*>(staged.table) + i,
+        reinterpret_cast<const uint4*>(table) + (i / kRow * kTiles + tile) * kRow + i % kRow);
+  }
+  if (threadIdx.x < 16) staged.ones[threadIdx.x] = make_uint4(~0u, ~0u, ~0u, ~0u);
+}
+
+// Each lane's own pixel of the warp's 32, for the others to ask about.
+struct Lookout {
+  int64 corner;
+  unsigned taps = 0;  // a bit for each one inside the image
+  int kind;
+
+  __device__ Lookout(const uint64* x, int group, int64 first, int64 pixels) {
+    const Patch patch = lane_patch(x, group, first, pixels);
+    corner = patch.corner - x;
+    kind = kind_of(patch);
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap) taps |= unsigned(patch.is_inside(tap)) << tap;
+  }
+};
+
+// A lane's share of 16 pixels.
+struct Activations {
+  uint64 words[STEPS][2];
+  int kinds[2];
+
+  __device__ void request(const uint64* x, const Lookout& lookout, int half) {
+    const unsigned quarter = threadIdx.x % 4;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int source = 16 * half + 8 * r + threadIdx.x % 32 / 4;
+      const unsigned taps = __shfl_sync(~0u, lookout.taps, source);
+      const uint64* corner =
+          settled(x + __shfl_sync(~0u, lookout.corner, source) + (kOneTapAStep ? quarter : 0));
+      kinds[r] = __shfl_sync(~0u, lookout.kind, source);
+#pragma unroll
+      for (int step = 0; step < STEPS; ++step) {
+        const unsigned k = 4 * step + (kOneTapAStep ? 0 : quarter), tap = k / kWords;
+        const unsigned bit = tap < kTaps ? 1u << tap : 0;
+        words[step][r] = load_if(taps & bit, corner + (Patch::offset(tap) + int(k % kWords)));
+      }
+    }
+  }
+};
+
+struct Counts {
+  int both[kParts][32], active[4];  // popc(a & w) and popc(a)
+
+  template <bool Adds>
+  __device__ void start_step(const unsigned (&rows)[4], const Staged& staged, int step) {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const uint4* columns = staged.columns + step * kStepColumns + 64 * part;
+      start_and_popc<Adds>(both[part], rows, describe_columns(columns, kTileFilters));
+    }
+    start_and_popc<Adds>(active, rows, describe_columns(staged.ones, 8));
+  }
+
+  __device__ void count(const Activations& activations, const Staged& staged) {
+    // The AND changes nothing, but NVRTC 13.0 mixes up a word's halves if they are merely moved.
+    unsigned rows[STEPS][4];
+#pragma unroll
+    for (int i = 0; i < 4 * STEPS; ++i) {
+      rows[i / 4][i % 4] = activations.words[i / 4][i % 2] >> i % 4 / 2 * 32 & staged.ones[0].x;
+    }
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) pin(rows[step]);
+    begin_products();
+    start_step<false>(rows[0], staged, 0);
+#pragma unroll
+    for (int step = 1; step < STEPS; ++step) start_step<true>(rows[step], staged, step);
+    finish_products();
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) pin(both[part]);
+    pin(active);
+  }
+
+  // The sums of this lane's row r, at its eight filters of the nth 32.
+  __device__ void finish(float (&sums)[8], int r, int n, const float* table) const {
+    const auto terms = *reinterpret_cast<const Vector<float, 8>*>(table + 32 * n);
+#pragma unroll
+    for (int f = 0; f < 8; ++f) {
+      const float count = __uint_as_float(both[n / 2][n % 2 * 16 + f / 2 * 4 + 2 * r + f % 2]);
+      sums[f] = fmaf(fmaf(count, kFourUnits, terms.at[f]), 1 / kUnit, float(-2 * active[2 * r]));
+    }
+  }
+};
+
+// A block keeps one tile of filters, and its warpgroups take 128 pixels at a time.
+extern "C" __global__ void MMA_BOUNDS conv_wgmma(int64 pixels, Out* out, const uint64* x,
+                                                 const uint4* fragments, const float* table,
+                                                 const Real* scale, const Real* bias) {
+  extern __shared__ __align__(128) uint4 shared[];
+  Staged& staged = *reinterpret_cast<Staged*>(shared);
+  const int tile = blockIdx.x % kTiles, group = tile / kGroupTiles, blocks = gridDim.x / kTiles;
+  const int lane = threadIdx.x % 32, ahead = threadIdx.x % 128 / 32 * 32;
+  const int filter = tile % kGroupTiles * kTileFilters + lane % 4 * 8;
+  const int64 start = (int64(threadIdx.x / 128) * blocks + blockIdx.x / kTiles) * 128;
+  const int64 stride = int64(blocks) * kThreads;
+
+  stage(staged, fragments, table, tile);
+  Lookout lookout(x, group, start + ahead, pixels);
+  Activations activations;
+  activations.request(x, lookout, 0);
+  publish_columns();
+  __syncthreads();
+
+  for (int64 round = start; round < pixels; round += stride) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Counts counts;
+      counts.count(activations, staged);
+      const int kinds[] = {activations.kinds[0], activations.kinds[1]};
+      const auto store_row = [&](int r) {
+        const int64 pixel = round + ahead + 16 * half + 8 * r + lane / 4;
+        if (pixel >= pixels) return;
+#pragma unroll
+        for (int n = 0; n < kTileFilters / 32; ++n) {
+          float sums[8];
+          counts.finish(sums, r, n, staged.table[kinds[r]] + lane % 4 * 8);
+          Output{out, scale, bias}.store(pixel, group, filter + 32 * n, sums);
+        }
+      };
+
+      // The next activations take the registers that the first row frees, and arrive meanwhile.
+      store_row(0);
+      if (half == 1 && round + stride >= pixels) return store_row(1);
+      activations.request(x, lookout, 1 - half);
+      if (half == 0) lookout = Lookout(x, group, round + stride + ahead, pixels);
+      store_row(1);
+    }
+  }
+}

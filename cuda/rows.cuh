@@ -1,0 +1,72 @@
+// One pass over channels-last tensors of ELEMENT, seen as a row of channels for each pixel.
+//
+// A thread keeps the same eight channels from row to row, so their parameters and sums stay in
+// registers. The grid's x picks channels and its y rows, and the blocks stay until the end.
+#pragma once
+#include "numbers.cuh"
+
+using T = ELEMENT;
+using Packet = Vector<T, 8>;
+
+constexpr int kThreads = 256;
+#define ROW_BOUNDS __launch_bounds__(kThreads, 2)
+#define EACH_CHANNEL(c) _Pragma("unroll") for (int c = 0; c < 8; ++c)
+
+// A pass that starts where the last one ended finds its first rows in the L2 cache.
+enum class Order { kForward, kBackward };
+
+struct Rows {
+  int64 count;
+  int channels;
+
+  __device__ static int channel() { return 8 * (blockIdx.x * blockDim.x + threadIdx.x); }
+
+  __device__ Packet load(const T* tensor, int64 row) const {
+    return *reinterpret_cast<const Packet*>(tensor + row * channels + channel());
+  }
+
+  __device__ void store(T* tensor, int64 row, const float (&values)[8]) const {
+    store_rounded(tensor + row * channels + channel(), values);
+  }
+
+  // This thread's part of vectors[index].
+  __device__ Vector<float, 8> vector(const float* vectors, int index = 0) const {
+    return *reinterpret_cast<const Vector<float, 8>*>(vectors + index * channels + channel());
+  }
+
+  // Calls use(row, fetch(row)) for this thread's rows, with `Ahead` fetches in flight.
+  template <Order order, int Ahead, typename Fetch, typename Use>
+  __device__ void walk(Fetch fetch, Use use) const {
+    constexpr int kAhead = sizeof(T) == 2 ? Ahead : ceil_div(Ahead, 2);
+    const auto nth = [&](int64 n) { return order == Order::kForward ? n : count - 1 - n; };
+    const int span = kAhead * blockDim.y;
+    for (int64 n = blockIdx.y * span + threadIdx.y; n < count; n += gridDim.y * span) {
+      decltype(fetch(0)) fetched[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) fetched[i] = fetch(nth(min(n + i * blockDim.y, count - 1)));
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        if (n + i * blockDim.y < count) use(nth(n + i * blockDim.y), fetched[i]);
+      }
+    }
+  }
+
+  // Adds the block's sums up into partials[blockIdx.y][N][channels], always in the same order.
+  template <int N>
+  __device__ void store_sums(float* partials, const float (*sums)[8]) const {
+    __shared__ float staged[N][8 * kThreads];
+    const int thread = threadIdx.y * blockDim.x + threadIdx.x, width = 8 * blockDim.x;
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      EACH_CHANNEL(c) staged[n][8 * thread + c] = sums[n][c];
+    }
+    __syncthreads();
+    for (int entry = thread; entry < N * width; entry += kThreads) {
+      const int n = entry / width, column = entry % width;
+      float total = 0;
+#pragma unroll 8
+      for (int i = column; i < 8 * kThreads; i += width) total += staged[n][i];
+      partials[(blockIdx.y * N + n) * channels + blockIdx.x * width + column] = total;
+    }
+  }
+};

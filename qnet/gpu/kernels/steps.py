@@ -1,0 +1,41 @@
+"""Launching cuda/steps.cu and cuda/conv_steps.cu. cuda/steps.cuh defines a chain's steps."""
+
+from functools import cache
+
+import numpy as np
+import torch
+
+from qnet.gpu.arguments import Parameter
+from qnet.gpu.kernels.and_form import PREPARED
+from qnet.gpu.kernels.common import shipped_kernel
+from qnet.gpu.kernels.conv_mma import MIN_ARCHITECTURE, NARROW_TILE, MmaConv
+from qnet.gpu.kernels.conv_shape import ConvShape
+from qnet.gpu.kernels.rows import row_kernels
+from qnet.gpu.launcher import Kernel
+
+
+@cache
+def steps_kernel(dtype: torch.dtype, steps: tuple[str, ...]) -> Kernel:
+    """To be launched by `Rows`."""
+    parameters = _parameters(dtype, x=dtype)
+    return row_kernels("steps.cu", dtype, {"run_steps": parameters}, **_chain(steps))["run_steps"]
+
+
+@cache
+def conv_steps_kernel(shape: ConvShape, steps: tuple[str, ...]) -> tuple[MmaConv, Kernel]:
+    """The convolution that prepares its weights and launches it, and the kernel."""
+    conv, operands = (
+        MmaConv(shape, NARROW_TILE),
+        _parameters(shape.dtype, x=torch.int64, **PREPARED),
+    )
+    parameters: dict[str, Parameter] = {"pixels": np.int64, **operands}
+    options = parameters, conv.constants | _chain(steps), MIN_ARCHITECTURE
+    return conv, shipped_kernel("conv_steps.cu", "conv_steps", *options)
+
+
+def _parameters(dtype: torch.dtype, **inputs: Parameter) -> dict[str, Parameter]:
+    return {"out": dtype, "words": torch.int64, **inputs, "addend": dtype, "vectors": torch.float32}
+
+
+def _chain(steps: tuple[str, ...]) -> dict[str, int | str]:
+    return {"CHAIN": ",".join(steps), "HAS_ADDEND": int("Add" in steps)}

@@ -1,0 +1,52 @@
+"""Convolution between signs."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qnet.geometry import Window
+from qnet.ops.reference.signs import unpack_signs
+
+
+def pad(x: Tensor, window: Window, value: float) -> Tensor:
+    top, bottom, left, right = window.padding
+    return F.pad(x, (left, right, top, bottom), value=value)
+
+
+def binary_conv2d(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    window: Window,
+    groups: int,
+    pad_value: int,
+    out: Tensor,
+) -> None:
+    x, weight = ((tensor >= 0).float() * 2 - 1 for tensor in (x, weight))
+    with torch.autocast(x.device.type, enabled=False):
+        x = pad(x, window, pad_value)
+        y = F.conv2d(x, weight, None, window.stride, 0, window.dilation, groups)
+    y = y.round()  # A library may choose Winograd or FFT, whose sums are only nearly whole.
+    if out.dtype == torch.float64:
+        y = y.double()
+    if scale is not None:
+        y = y * scale.view(-1, 1, 1)
+    if bias is not None:
+        y = y + bias.view(-1, 1, 1)
+    out.copy_(y)
+
+
+def packed_conv2d(
+    bits: Tensor,
+    weight_bits: Tensor,
+    scale: Tensor | None,
+    channels: int,
+    window: Window,
+    pad_value: int,
+    out: Tensor,
+) -> None:
+    x, weight = (out.new_empty(len(b), channels, *b.shape[1:3]) for b in (bits, weight_bits))
+    unpack_signs(bits, x)
+    unpack_signs(weight_bits, weight)
+    binary_conv2d(x, weight, scale, None, window, 1, pad_value, out)

@@ -1,0 +1,89 @@
+"""A training BatchNorm, then perhaps a shortcut, then perhaps a ReLU or an RPReLU.
+
+`moments` has a row of means and a row of biased variances. `vectors` are the BatchNorm's weight and
+bias, followed for an RPReLU by its first shift, its slope and its last shift.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qnet.ops.reference.activations import widen
+
+_PIXELS = 0, 2, 3
+
+
+def moments(y: Tensor, out: Tensor) -> None:
+    variance, mean = torch.var_mean(widen(y), _PIXELS, correction=0)
+    out.copy_(torch.stack([mean, variance]))
+
+
+def track_moments(
+    moments: Tensor, count: int, momentum: float, mean: Tensor, variance: Tensor, batches: Tensor
+) -> None:
+    mean.lerp_(moments[0], momentum)
+    variance.lerp_(moments[1] * (count / (count - 1)), momentum)
+    batches.add_(1)
+
+
+def normalize(
+    y: Tensor,
+    shortcut: Tensor | None,
+    moments: Tensor,
+    vectors: Sequence[Tensor],
+    eps: float,
+    relu: bool,
+    out: Tensor,
+) -> None:
+    z = _before_activation(y, shortcut, moments, vectors, eps)
+    if len(vectors) > 2:
+        z = torch.where(z > 0, z, z * _column(vectors[3])) + _column(vectors[4])
+    out.copy_(z.relu() if relu else z)
+
+
+def activation_gradients(
+    grad: Tensor,
+    y: Tensor,
+    shortcut: Tensor | None,
+    moments: Tensor,
+    vectors: Sequence[Tensor],
+    eps: float,
+    relu: bool,
+    out: Tensor,
+    sums: Tensor,
+) -> None:
+    """The gradient before the activation, if there is one, and a row of `sums` for each vector."""
+    z = _before_activation(y, shortcut, moments, vectors, eps)
+    inner = grad = widen(grad)
+    if relu or len(vectors) > 2:
+        inner = torch.where(z > 0, grad, 0 if relu else grad * _column(vectors[3]))
+        out.copy_(inner)
+    terms = inner * _standardize(y, moments, eps), inner, inner, grad * z.clamp(max=0), grad
+    sums.copy_(torch.stack([term.sum(_PIXELS) for term in terms[: len(vectors)]]))
+
+
+def norm_gradient(
+    grad: Tensor, y: Tensor, moments: Tensor, weight: Tensor, sums: Tensor, eps: float, out: Tensor
+) -> None:
+    """The gradient of `y`, from the two results of `activation_gradients`."""
+    with_standard, alone = _column(sums[:2] / (y.numel() // y.shape[1]))
+    centred = widen(grad) - alone - _standardize(y, moments, eps) * with_standard
+    out.copy_(centred * _column(weight * (moments[1] + eps).rsqrt()))
+
+
+def _column(vector: Tensor) -> Tensor:
+    return vector[..., None, None]
+
+
+def _standardize(y: Tensor, moments: Tensor, eps: float) -> Tensor:
+    mean, variance = _column(moments)
+    return (widen(y) - mean) * (variance + eps).rsqrt()
+
+
+def _before_activation(
+    y: Tensor, shortcut: Tensor | None, moments: Tensor, vectors: Sequence[Tensor], eps: float
+) -> Tensor:
+    bias = vectors[1] + vectors[2] if len(vectors) > 2 else vectors[1]
+    z = _standardize(y, moments, eps) * _column(vectors[0]) + _column(bias)
+    return z if shortcut is None else z + shortcut

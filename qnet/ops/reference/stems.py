@@ -1,0 +1,64 @@
+"""ImageNet's stem: a 7×7 convolution, a BatchNorm and a 3×3 max pool, with strides of 2.
+
+The operands are rounded to the pooled tensor's type, and the rest is computed in float64.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.grad import conv2d_weight
+
+from qnet.ops.reference import norm
+
+
+def stem(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> None:
+    """For inference, where the BatchNorm is part of the weight and the bias."""
+    out.copy_(F.max_pool2d(_convolve(x, weight, out.dtype), 3, 2, 1) + bias[:, None, None])
+
+
+def stem_pool(
+    x: Tensor, weight: Tensor, norm_weight: Tensor, out: Tensor, places: Tensor, moments: Tensor
+) -> None:
+    """The convolution's moments, and those of its outputs that will win the pool once normalised.
+
+    A winner's place is 4 · row + column within its window.
+    """
+    y = _convolve(x, weight, out.dtype)
+    norm.moments(y, moments)
+    signs = torch.where(norm_weight < 0, -1, 1)[:, None, None]
+    largest, indices = F.max_pool2d(y * signs, 3, 2, 1, return_indices=True)
+    out.copy_(largest * signs)
+    top, left = _corners(out)
+    places.copy_(4 * (indices // y.shape[3] - top) + indices % y.shape[3] - left)
+
+
+def stem_gradient(
+    x: Tensor,
+    weight: Tensor,
+    grad: Tensor,
+    places: Tensor,
+    moments: Tensor,
+    norm_weight: Tensor,
+    sums: Tensor,
+    eps: float,
+    out: Tensor,
+) -> None:
+    """The weight's gradient, from the two results of `activation_gradients` on the winners."""
+    y, (top, left) = _convolve(x, weight, grad.dtype), _corners(grad)
+    indices = (top + places // 4) * y.shape[3] + left + places % 4
+    unpooled = torch.zeros_like(y).flatten(2)
+    unpooled.scatter_add_(2, indices.flatten(2), grad.double().flatten(2))
+    y_grad = torch.empty_like(y, dtype=grad.dtype)
+    norm.norm_gradient(unpooled.view_as(y), y, moments, norm_weight, sums, eps, y_grad)
+    operands = x.to(grad.dtype).double(), weight.shape, y_grad.double()
+    out.copy_(conv2d_weight(*operands, stride=2, padding=3))
+
+
+def _convolve(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return F.conv2d(x.to(dtype).double(), weight.to(dtype).double(), None, 2, 3)
+
+
+def _corners(pooled: Tensor) -> tuple[Tensor, Tensor]:
+    """Each window's first row and column."""
+    top, left = (2 * torch.arange(side, device=pooled.device) - 1 for side in pooled.shape[2:])
+    return top[:, None], left

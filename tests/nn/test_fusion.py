@@ -1,0 +1,229 @@
+"""Fused layers against the same modules run one by one."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from qnet import ops
+from qnet.models import blocks, resnet
+from qnet.nn import BinaryQuantizer, QConv2d
+from qnet.ops import passes
+from tests.helpers import assert_near, scrambled
+
+
+class Calls(TorchDispatchMode):
+    """The arguments of each call of a qnet op."""
+
+    def __init__(self):
+        super().__init__()
+        self.made = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "qnet":
+            self.made.append((op, args))
+        return op(*args, **kwargs or {})
+
+    @property
+    def counts(self):
+        return Counter(op._opname for op, _ in self.made)
+
+
+def network(device, block="react", **options):
+    model = resnet(20, 10, "cifar", block, width=0.5, **options)
+    for name in ("stage1", "stage2", "stage3"):
+        del model.get_submodule(name)[2:]
+    for layer in model.modules():
+        if isinstance(layer, QConv2d):
+            layer.weight.data.normal_()  # Some lie outside the surrogate's window.
+    return scrambled(model).train().to(device, memory_format=torch.channels_last)
+
+
+def batch(device, *shape):
+    return (
+        torch.randn(shape, device=device).bfloat16().float().to(memory_format=torch.channels_last)
+    )
+
+
+def outcome(model, x, call=None, dtype=None):
+    """The output, buffers and every gradient of one pass of a copy of the model."""
+    model = copy.deepcopy(model)
+    x = x.detach().requires_grad_(x.requires_grad)
+    with torch.autocast(x.device.type, dtype, enabled=dtype is not None):
+        y = model(x) if call is None else call(model, x)
+    weights = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+    y.backward(weights.to(y))
+    tensors = {"input": x, **dict(model.named_parameters())}
+    gradients = {name: t.grad for name, t in tensors.items() if t.requires_grad}
+    return {"output": y.detach(), **dict(model.named_buffers()), **gradients}
+
+
+def unfused(model, x):
+    with ops.use_backend("reference"):
+        return outcome(model, x)
+
+
+def assert_alike(actual, expected, tolerance=1e-4):
+    """A bias just before a BatchNorm has a gradient of 0, so vectors are judged together too."""
+    assert actual.keys() == expected.keys()
+    vectors = [t.norm() for t in expected.values() if t.dim() == 1 and t.is_floating_point()]
+    noise = 1e-4 * torch.stack(vectors).median() if vectors else 0
+    for name, tensor in expected.items():
+        if tensor.dim() == 1 and tensor.norm() < noise:
+            assert actual[name].norm() < noise, name
+        else:
+            assert_near(actual[name], tensor, tolerance, name)
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 1 << 30])
+@pytest.mark.parametrize(
+    ("block", "options", "fused_convolutions"),
+    [
+        ("bireal", {}, 6),
+        ("react", {}, 6),
+        ("react", {"weight_quantizer": "xnor", "pad_value": -1}, 6),
+        ("bireal", {"act_quantizer": {"name": "ste", "window": 1.5}}, 6),
+        ("preact", {}, 12),
+        ("react", {"weight_bits": 2, "act_bits": 2}, 0),
+        ("basic", {"weight_bits": 32, "act_bits": 32}, 0),
+    ],
+)
+def test_networks(fusing_device, monkeypatch, block, options, fused_convolutions, kept_bytes):
+    monkeypatch.setattr(blocks, "_LARGEST_KEPT_BYTES", kept_bytes)
+    model, x = network(fusing_device, block, **options), batch(fusing_device, 6, 3, 9, 11)
+    with torch.no_grad():
+        model(x)  # to calibrate
+    with Calls() as calls:
+        actual = outcome(model, x.requires_grad_())
+    assert_alike(actual, unfused(model, x))
+    norms = sum(isinstance(module, nn.BatchNorm2d) for module in model.modules())
+    assert calls.counts["normalize"] == calls.counts["norm_gradient"] == norms
+    passes_each = 2 if kept_bytes == 0 and block != "preact" else 1
+    assert calls.counts["packed_conv2d"] == passes_each * fused_convolutions
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("block", ["bireal", "react"])
+def test_a_unit_under_autocast(fusing_device, block, dtype):
+    """Its sums are exact. A gradient is rounded four times, each by up to half an eps."""
+    unit, x = network(fusing_device, block).stage2[1], batch(fusing_device, 8, 16, 7, 6)
+    actual = outcome(unit, x.to(dtype).requires_grad_(), dtype=dtype)
+    assert actual["output"].dtype == dtype
+    assert_alike(
+        actual, unfused(unit, x.to(dtype).float().requires_grad_()), 2 * torch.finfo(dtype).eps
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("block", ["bireal", "basic"])
+def test_the_stem(fusing_device, block, dtype):
+    """A ReLU sees the rounded winner, so a few gradients near 0 fall on its other side."""
+    stem = scrambled(resnet(18, 10, "imagenet", block, 32, 32).stem).train().to(fusing_device)
+    stem.conv.weight.data = stem.conv.weight.data.to(dtype).float()
+    x = batch(fusing_device, 3, 3, 61, 38).to(dtype).float()
+    with Calls() as calls:
+        actual = outcome(stem, x, dtype=dtype)
+    assert calls.counts["stem_pool"] == calls.counts["stem_gradient"] == 1
+    eps = torch.finfo(dtype).eps
+    assert_alike(actual, unfused(stem, x), eps if block == "bireal" else eps**0.5)
+    with Calls() as calls:
+        assert outcome(stem, x.requires_grad_(), dtype=dtype)["input"].any()
+    assert "stem_pool" not in calls.counts
+
+
+def test_frozen_parts_get_no_gradient_and_change_no_other(fusing_device):
+    model, x = network(fusing_device), batch(fusing_device, 4, 3, 8, 8)
+    for frozen in (model.stem, model.stage1[0].shift, model.stage1[1].conv, model.stage2[0].bn):
+        frozen.requires_grad_(False)
+    model.stage3[0].bn.eval()
+    assert_alike(outcome(model, x), unfused(model, x))
+
+
+class Doubled(BinaryQuantizer):
+    def forward(self, x):
+        return ops.sign(x.detach()) + 2 * (x - x.detach())
+
+
+def test_a_users_gradient_and_hooks_are_kept(fusing_device):
+    model, x = network(fusing_device, act_quantizer=Doubled), batch(fusing_device, 4, 3, 8, 8)
+    assert_alike(outcome(model, x), unfused(model, x))
+
+    for name, _ in network(fusing_device).stage2[0].named_modules():
+        unit, seen = network(fusing_device).stage2[0], []
+        unit.get_submodule(name).register_forward_hook(lambda *_, seen=seen: seen.append(1))
+        unit(batch(fusing_device, 2, 8, 4, 4))
+        assert seen == [1], name
+
+
+def test_a_layer_on_its_own(fusing_device):
+    layer = QConv2d(24, 5, (3, 2), (1, 2), (2, 1), 2, bias=False, pad_value=1).to(fusing_device)
+    x = batch(fusing_device, 3, 24, 7, 9).requires_grad_()
+    with Calls() as calls:
+        actual = outcome(layer, x)
+    assert calls.counts["packed_conv2d"] == 1
+    assert_alike(actual, unfused(layer, x), 1e-6)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_activation_checkpointing(fusing_device, monkeypatch, use_reentrant):
+    monkeypatch.setattr(blocks, "_LARGEST_KEPT_BYTES", 0)
+    model, x = network(fusing_device), batch(fusing_device, 4, 3, 8, 8).requires_grad_()
+
+    def call(model, x):
+        return checkpoint(model, x, use_reentrant=use_reentrant)
+
+    with ops.use_backend("reference"):  # torch's own BatchNorm also tracks the batch twice.
+        expected = outcome(model, x, call)
+    assert_alike(outcome(model, x, call), expected)
+
+
+def small_imagenet_network(device):
+    model = resnet(18, 10, "imagenet", "react")
+    parts = model.stem, model.stage2[0], model.stage2[1]
+    return scrambled(nn.Sequential(*parts)).train().to(device, memory_format=torch.channels_last)
+
+
+def test_compiling_the_whole_graph(fusing_device, monkeypatch, repeatable_cudnn):
+    monkeypatch.setattr(blocks, "_LARGEST_KEPT_BYTES", 0)
+    model, x = small_imagenet_network(fusing_device), batch(fusing_device, 4, 3, 20, 20)
+    compiler = "inductor" if fusing_device == "cuda" else "aot_eager"
+
+    def call(model, x):
+        return torch.compile(model, fullgraph=True, backend=compiler)(x)
+
+    actual = outcome(model, x, call, torch.bfloat16)
+    torch.compiler.reset()
+    assert_alike(actual, outcome(model, x, dtype=torch.bfloat16), torch.finfo(torch.bfloat16).eps)
+
+
+def test_distributed_data_parallel(fusing_device, tmp_path):
+    model, x = network(fusing_device), batch(fusing_device, 4, 3, 8, 8)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    wrappers = []
+
+    def call(model, x):
+        wrappers.append(nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True))
+        return wrappers[0](x)
+
+    try:
+        assert_alike(outcome(model, x, call), unfused(model, x))
+    finally:
+        wrappers.clear()
+        torch.distributed.destroy_process_group()
+
+
+def test_every_pass_satisfies_opcheck(fusing_device):
+    with Calls() as calls:
+        x = batch(fusing_device, 2, 3, 12, 12)
+        outcome(small_imagenet_network(fusing_device), x, dtype=torch.bfloat16)
+    examples = {op._opname: (op, args) for op, args in calls.made if op._opname in vars(passes)}
+    assert examples.keys() == {
+        n for n, f in vars(passes).items() if getattr(f, "__name__", "") == "call"
+    }
+    for op, args in examples.values():
+        args = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
