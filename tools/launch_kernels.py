@@ -5,18 +5,25 @@ Inputs and references stay on the CPU, so that the sanitizer sees little but qne
 
 import re
 import sys
+import tempfile
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+import qnet
 from qnet.files import shipped
 from qnet.geometry import Window
 from qnet.gpu import Kernel, kernels
 from qnet.gpu.context import architecture
-from qnet.gpu.kernels.conv_mma import MIN_ARCHITECTURE
+from qnet.gpu.kernels.convolution import forms_for
+from qnet.models import resnet
 from qnet.ops import reference
 
+NEEDED_BY = {"wgmma": ["conv_wgmma"], "mma": ["conv_mma", "conv_steps", "stem"]}  # their sources
 SAME = Window((3, 3), padding=(1, 1, 1, 1))
 CONVOLUTIONS = (  # channels and filters of a group, groups, size, window, pad value, dtype
     (64, 64, 1, (7, 5), SAME, 0, torch.bfloat16),
@@ -27,13 +34,29 @@ CONVOLUTIONS = (  # channels and filters of a group, groups, size, window, pad v
 )
 
 
-def compare(name: str, *arguments: Any, outputs: list[Tensor], **form: str) -> None:
-    on_gpu = [a.cuda() if isinstance(a, Tensor) else a for a in arguments]
+def compare(
+    name: str, *arguments: Any, outputs: list[Tensor], tolerance: float = 0, **form: str
+) -> None:
+    """The first output must be within that share of the reference's norm."""
+    on_gpu = [_on_gpu(argument) for argument in arguments]
     results = [torch.empty_like(out, device="cuda") for out in outputs]
     getattr(kernels, name)(*on_gpu, *results, **form)
     getattr(reference, name)(*arguments, *outputs)
-    if not torch.equal(results[0].cpu(), outputs[0]):
+    actual, expected = results[0].cpu(), outputs[0]
+    if tolerance and (actual - expected).double().norm() <= tolerance * expected.double().norm():
+        return
+    if not torch.equal(actual, expected):
         sys.exit(f"{name} {form} differs from its reference")
+
+
+def _on_gpu(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_on_gpu, value))
+    return value.cuda() if isinstance(value, Tensor) else value
+
+
+def images(dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.randn(shape).to(dtype, memory_format=torch.channels_last)
 
 
 def activations(dtype: torch.dtype, count: int) -> None:
@@ -64,6 +87,50 @@ def convolutions(form: str) -> None:
         compare("binary_conv2d", x, weight, scale, bias, *options, outputs=[out], form=form)
 
 
+def around_signs(dtype: torch.dtype, channels: int) -> None:
+    x, grad, out = (images(dtype, 5, channels, 7, 9) for _ in range(3))
+    shift, halved = torch.randn(channels), images(dtype, 5, channels, 4, 5)
+    bits = torch.empty(5, 7, 9, (channels + 63) // 64, dtype=torch.int64)
+    compare("pack_shifted", x, shift, outputs=[bits])
+    compare("unpack_signs", bits, outputs=[out])
+    compare("halve", x, outputs=[halved])
+    for carried in (None, x, halved):
+        compare("sign_gradients", x, shift, grad, carried, 1.0, True, outputs=[out, shift.clone()])
+
+
+def batch_norms(dtype: torch.dtype, channels: int) -> None:
+    y, shortcut, grad, out = (images(dtype, 5, channels, 7, 9) for _ in range(4))
+    moments, near = torch.empty(2, channels), partial(compare, tolerance=1e-3)
+    near("moments", y, outputs=[moments])
+    for vectors, addend in (torch.randn(5, channels), shortcut), (torch.randn(2, channels), None):
+        chain = y, addend, moments, list(vectors), 1e-5, addend is None
+        near("normalize", *chain, outputs=[out])
+        near("activation_gradients", grad, *chain, outputs=[out, sums := vectors.clone()])
+        near("norm_gradient", grad, y, moments, vectors[0], sums, 1e-5, outputs=[out])
+    running = [*torch.ones(2, channels).cuda(), torch.tensor(0).cuda()]
+    kernels.track_moments(moments.cuda(), 9, 0.1, *running)
+
+
+def stems(dtype: torch.dtype, channels: int, height: int, width: int) -> None:
+    x, weight = images(torch.float32, 2, channels, height, width), torch.randn(64, channels, 7, 7)
+    pooled = images(dtype, 2, 64, (height + 3) // 4, (width + 3) // 4)
+    places, moments = torch.empty_like(pooled, dtype=torch.uint8), torch.empty(2, 64)
+    vectors, near = torch.randn(2, 64), partial(compare, tolerance=1e-3)
+    near("stem", x, weight, vectors[0], outputs=[pooled])
+    near("stem_pool", x, weight, vectors[0], outputs=[pooled, places, moments])
+    inputs = x, weight, pooled, places, moments, vectors[0], vectors, 1e-5
+    near("stem_gradient", *inputs, outputs=[weight.clone()])
+
+
+def packed_model() -> None:
+    units = resnet(20, 10, "cifar", "react", width=4.5).get_submodule("stage1").eval()
+    x = torch.randn(3, 72, 5, 7)
+    with tempfile.TemporaryDirectory() as folder:
+        model = qnet.load(qnet.export(units, x, Path(folder, "m.qnet")).path, "cuda")
+    if not np.array_equal(model(x.numpy()), model.graph.evaluate(x.numpy())):
+        sys.exit("a packed model differs from the NumPy evaluator")
+
+
 def main() -> None:
     launched, launch = set(), Kernel.__call__
 
@@ -75,16 +142,24 @@ def main() -> None:
     for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
         for count in (1, 2051):
             activations(dtype, count)
-    has_mma = architecture(torch.device("cuda", 0)) >= MIN_ARCHITECTURE
-    for form in ("mma", "xnor") if has_mma else ("xnor",):
+    for dtype, channels in (torch.bfloat16, 72), (torch.float32, 128):
+        around_signs(dtype, channels)
+        batch_norms(dtype, channels)
+    forms = forms_for(architecture(torch.device("cuda", 0)))
+    for form in forms:
         convolutions(form)
+    packed_model()
+    if "mma" in forms:
+        stems(torch.bfloat16, 3, 61, 38)
+        stems(torch.float16, 1, 5, 70)
 
-    sources = (p for p in shipped("cuda").glob("*.cu") if has_mma or "mma" not in p.name)
+    absent = [part for form, parts in NEEDED_BY.items() if form not in forms for part in parts]
+    sources = (p for p in shipped("cuda").glob("*.cu") if not p.stem.startswith(tuple(absent)))
     text = "".join(path.read_text("utf-8") for path in sources)
-    every = set(re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)", text))
+    every = set(re.findall(r"__global__ void\s+(?:\w+BOUNDS\s+)?(\w+)", text))
     if missing := every - launched:
         sys.exit(f"never launched: {', '.join(sorted(missing))}")
-    print(f"{len(launched)} kernels launched, each equal to its reference")
+    print(f"{len(launched)} kernels launched, each in line with its reference")
 
 
 if __name__ == "__main__":

@@ -15,9 +15,18 @@ from qnet.runtime.cpu import CpuEngine
 class PackedModel(Classifier):
     """Call it on a float32 batch of any size, or give `predict` images."""
 
-    def __init__(self, graph: Graph, *, device: str = "cpu", threads: int | None = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        device: str = "cpu",
+        threads: int | None = None,
+        precision: str = "fp32",
+        cuda_graph: bool = False,
+    ) -> None:
         self.graph, self.device = graph, str(device)
-        super().__init__(_engine(graph, self.device, threads), graph.classes, graph.preprocess)
+        engine = _engine(graph, self.device, threads, precision, cuda_graph)
+        super().__init__(engine, graph.classes, graph.preprocess)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -36,16 +45,36 @@ class PackedModel(Classifier):
         raise ArgumentError(f"expected a float32 {kind} of shape (batch, {shape}), got {given}")
 
 
-def _engine(graph: Graph, device: str, threads: int | None) -> Any:
+def _engine(
+    graph: Graph, device: str, threads: int | None, precision: str, cuda_graph: bool
+) -> Any:
+    if precision not in ("fp32", "bf16"):
+        raise ArgumentError(f"the precision must be 'fp32' or 'bf16', not {precision!r}")
     if device == "cpu":
+        if precision != "fp32" or cuda_graph:
+            option = "cuda_graph" if cuda_graph else precision
+            raise ArgumentError(f"{option} needs a GPU. Pass device='cuda'")
         return CpuEngine(graph, threads)
     if not re.fullmatch(r"cuda(:\d+)?", device):
         raise ArgumentError(f"the device must be 'cpu' or 'cuda', not {device!r}")
     from qnet.runtime.gpu import GpuEngine
 
-    return GpuEngine(graph, device)
+    return GpuEngine(graph, device, precision, cuda_graph)
 
 
-def load(path: PathLike, device: str = "cpu", threads: int | None = None) -> PackedModel:
-    """Open a `.qnet` file. `threads` defaults to the cores that this process may use."""
-    return PackedModel(read_graph(path), device=device, threads=threads)
+def load(
+    path: PathLike,
+    device: str = "cpu",
+    threads: int | None = None,
+    *,
+    precision: str = "fp32",
+    cuda_graph: bool = False,
+) -> PackedModel:
+    """Open a `.qnet` file. `threads` defaults to the cores that this process may use.
+
+    On a GPU, `precision="bf16"` rounds float layers and activations: faster, but no longer exact.
+    `cuda_graph` replays each batch size's launches, and keeps the last two sizes' buffers.
+    """
+    return PackedModel(
+        read_graph(path), device=device, threads=threads, precision=precision, cuda_graph=cuda_graph
+    )

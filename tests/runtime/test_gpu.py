@@ -1,4 +1,6 @@
 import gc
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -6,11 +8,14 @@ import torch
 
 import qnet
 from qnet.errors import ArgumentError
-from qnet.memory import default_pool, leak_check
+from qnet.gpu.kernels.convolution import FORMS
+from qnet.graph import read_graph
+from qnet.memory import debug_mode, default_pool, leak_check
 from qnet.models import resnet
 from qnet.runtime import PackedModel
 from qnet.runtime.gpu import GpuEngine, engine, products
-from tests.helpers import scrambled
+from qnet.runtime.gpu.chains import find_chains, find_stem
+from tests.helpers import assert_near, force_form, scrambled
 from tests.random_graphs import RandomGraph
 
 
@@ -30,10 +35,10 @@ def test_the_torch_nodes_equal_the_numpy_evaluator_on_host_memory(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["mma", "xnor"])
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("first_seed", range(0, 64, 8))
 def test_random_graphs_equal_the_numpy_evaluator(monkeypatch, form, first_seed):
-    monkeypatch.setenv("QNET_GPU_KERNEL", form)
+    force_form(monkeypatch, form)
     for seed in range(first_seed, first_seed + 8):
         case = RandomGraph(seed)
         with leak_check():
@@ -60,3 +65,86 @@ def test_tensors_arrays_batches_and_the_pool(tmp_path, monkeypatch):
     for wrong in (x, x.cuda().half(), x.cuda()[0]):
         with pytest.raises(ArgumentError, match="float32 NumPy array or GPU tensor"):
             model(wrong)
+
+
+def exported(tmp_path, model, x):
+    return read_graph(qnet.export(scrambled(model), x, tmp_path / "m.qnet").path)
+
+
+def test_a_binary_resnet_is_one_chain_a_layer(tmp_path):
+    graph = exported(tmp_path, resnet(20, 10, "imagenet", "react"), torch.randn(2, 3, 32, 32))
+    stem = find_stem(graph)
+    chains = list(find_chains(graph, {node.name for node in stem}, lambda _: True))
+    assert [node.op for node in stem] == ["conv", "max_pool"]
+    assert sum(chain.conv is not None for chain in chains) == 18
+    left = set(graph.nodes) - set(stem) - {node for chain in chains for node in chain.nodes}
+    assert {node.op for node in left} == {"avg_pool", "conv", "reshape", "linear"}
+    assert sum(node.op == "conv" for node in left) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [1, 4.5])
+@pytest.mark.parametrize("block", ["bireal", "react", "preact"])
+def test_chains_equal_the_numpy_evaluator(tmp_path, block, width):
+    model = resnet(20, 10, "cifar", block, width=width, weight_quantizer="xnor").stage1
+    x = torch.randn(5, int(16 * width), 9, 7)
+    graph = exported(tmp_path, model, x)
+    for mode in (nullcontext(), debug_mode()):
+        with mode:
+            actual = PackedModel(graph, device="cuda")(x.numpy())
+        np.testing.assert_array_equal(actual, graph.evaluate(x.numpy()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", ["bireal", "preact", "basic"])
+def test_bf16_rounds_float_layers(tmp_path, block):
+    """No sign reads a rounded value here, since one that flipped would hide any other error."""
+    bits = 32 if block == "basic" else 1
+    model = resnet(18, 10, "imagenet", block, bits, bits)
+    others = {"bireal": [(model.stage2[0], 64)], "preact": [], "basic": [(model, 3)]}
+    for module, channels in [(model.stem, 3), *others[block]]:
+        x = torch.randn(3, channels, 45, 38).bfloat16().float()
+        graph = exported(tmp_path, module, x)
+        actual = PackedModel(graph, device="cuda", precision="bf16")(x.cuda()).cpu()
+        expected = torch.from_numpy(graph.evaluate(x.numpy()))
+        assert actual.dtype == torch.float32
+        assert not torch.equal(actual, expected)
+        assert_near(actual, expected, torch.finfo(torch.bfloat16).eps)
+
+
+def test_the_gpu_options_are_checked():
+    graph = RandomGraph(0).graph
+    with pytest.raises(ArgumentError, match="'fp32' or 'bf16', not 'fp8'"):
+        PackedModel(graph, device="cuda", precision="fp8")
+    with pytest.raises(ArgumentError, match="bf16 needs a GPU"):
+        PackedModel(graph, precision="bf16")
+    with pytest.raises(ArgumentError, match="cuda_graph needs a GPU"):
+        PackedModel(graph, cuda_graph=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_replays_give_the_same_answers_to_every_caller(tmp_path, precision):
+    x = torch.randn(6, 3, 32, 32)
+    graph, x = exported(tmp_path, resnet(18, 10, "imagenet"), x), x.cuda()
+    plain, replayed = (
+        PackedModel(graph, device="cuda", precision=precision, cuda_graph=b) for b in (False, True)
+    )
+    parts = [x[:4], x[1:5], x[:1], x[2:], x, x[3:4], x[:4]]
+    for part, answer in zip(parts, [replayed(part) for part in parts], strict=True):
+        assert torch.equal(answer, plain(part))
+    assert np.array_equal(replayed(x[:4].cpu().numpy()), plain(x[:4]).cpu().numpy())
+    with debug_mode():
+        assert torch.equal(replayed(x), plain(x))
+
+    def ask(first):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [replayed(x[first : first + 4]).cpu() for _ in range(20)]
+
+    allocations = default_pool().stats().allocations
+    with ThreadPoolExecutor(3) as threads:
+        answers = list(threads.map(ask, range(3)))
+    assert default_pool().stats().allocations == allocations
+    for first, own in enumerate(answers):
+        expected = plain(x[first : first + 4]).cpu()
+        assert all(torch.equal(answer, expected) for answer in own)

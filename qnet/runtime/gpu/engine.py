@@ -1,4 +1,4 @@
-"""Running a graph's nodes in order, with weights and activations in the pool."""
+"""Running a graph on batches of any size."""
 
 import math
 from typing import Any
@@ -10,17 +10,23 @@ from qnet.errors import ArgumentError
 from qnet.gpu.faults import explaining_faults
 from qnet.graph import Graph
 from qnet.memory import default_pool
+from qnet.memory.debugging import is_debugging
 from qnet.nn.inference import true_float32
-from qnet.runtime.gpu.nodes import compile_node
+from qnet.runtime.gpu.plan import Plan
+from qnet.runtime.gpu.replay import Replayer
 from qnet.runtime.gpu.storage import Storage
 
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _VALUES_AT_ONCE = 2**28  # in the largest activation. A larger batch runs in parts.
 
 
 class GpuEngine:
-    def __init__(self, graph: Graph, device: str) -> None:
+    def __init__(
+        self, graph: Graph, device: str, precision: str = "fp32", cuda_graph: bool = False
+    ) -> None:
         self._graph, self._storage = graph, Storage(default_pool(device))
-        self._runs = [compile_node(node, graph, self._storage) for node in graph.nodes]
+        self._plan = Plan(graph, self._storage, _DTYPES[precision])
+        self._replay = Replayer(self._plan.run, self._plan.blank_input) if cuda_graph else None
         largest = max(math.prod(spec.shape) for spec in graph.specs.values())
         self._part = _VALUES_AT_ONCE // largest
         if self._storage.device.type == "cuda":  # The weights are ready for any stream.
@@ -34,22 +40,14 @@ class GpuEngine:
         self._storage.mark_constants_used()
         with explaining_faults(), true_float32(device):
             for start in range(0, len(x), self._part):
-                part = x[start : start + self._part]
-                out[start : start + len(part)] = self._run(
-                    part if is_tensor else torch.from_numpy(part.copy())
-                )
+                part, target = x[start : start + self._part], out[start : start + self._part]
+                self._fill(target, part if is_tensor else torch.from_numpy(part.copy()))
             return out if is_tensor else out.cpu().numpy()
 
-    def _run(self, x: Tensor) -> Tensor:
-        graph, remaining = self._graph, self._graph.uses()
-        values = {
-            graph.input: self._storage.activation(len(x), graph.input_shape, graph.input).copy_(x)
-        }
-        for node, run in zip(graph.nodes, self._runs, strict=True):
-            values[node.name] = self._storage.activation(
-                len(x), graph.specs[node.name].shape, node.name
-            )
-            run(values[node.name], *(values[name] for name in node.inputs))
-            remaining.subtract(node.inputs)
-            values = {name: value for name, value in values.items() if remaining[name]}
-        return values[graph.output]
+    def _fill(self, out: Tensor, x: Tensor) -> None:
+        if self._replay and not (is_debugging() or torch.cuda.is_current_stream_capturing()):
+            self._replay(x, out)
+        elif self._plan.stem and x.device == out.device:  # A stem reads it where it lies.
+            out.copy_(self._plan.run(x))
+        else:
+            out.copy_(self._plan.run(self._plan.blank_input(len(x)).copy_(x)))

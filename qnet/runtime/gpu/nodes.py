@@ -7,21 +7,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qnet import graph as g
+from qnet.geometry import Window
+from qnet.gpu import kernels
+from qnet.gpu.kernels.rows import THREAD_CHANNELS
 from qnet.ops.reference import pad
 from qnet.runtime.gpu.products import compile_product
 from qnet.runtime.gpu.storage import Run, Storage
 
 
-def compile_node(node: g.Node, graph: g.Graph, storage: Storage) -> Run:
+def compile_node(node: g.Node, graph: g.Graph, storage: Storage, dtype: torch.dtype) -> Run:
+    """`dtype` is that of the node's inputs and output."""
     source = graph.specs[node.inputs[0]]
     vector = partial(storage.per_channel, spec=source, tag=node.name)
     match node:
         case g.Product():
-            return compile_product(node, source, storage)
+            return compile_product(node, source, storage, dtype)
         case g.Sign():
             return _sign(node, graph, vector)
         case g.Round():
             return _round(node, vector)
+        case g.AvgPool() if dtype != torch.float32 and _is_halving(node, source):
+            return lambda out, x: kernels.halve(x, out)
         case g.Pool():
             return _pool(node, graph, storage)
         case g.Affine():
@@ -71,6 +77,15 @@ def _round(node: g.Round, vector: partial[Tensor]) -> Run:
         out.nan_to_num_(0).clamp_(0, float(2**node.bits - 1)).mul_(scale).add_(offset)
 
     return run
+
+
+def _is_halving(node: g.AvgPool, source: g.Spec) -> bool:
+    height, width = source.size
+    return (
+        node.window == Window((2, 2), (2, 2), (0, height % 2, 0, width % 2))
+        and not any(node.counted_padding)
+        and source.channels % THREAD_CHANNELS == 0
+    )
 
 
 def _pool(node: g.Pool, graph: g.Graph, storage: Storage) -> Run:

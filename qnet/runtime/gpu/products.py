@@ -7,20 +7,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qnet import graph as g
+from qnet.geometry import Window
 from qnet.gpu.context import architecture
+from qnet.gpu.kernels.and_form import AndForm
 from qnet.gpu.kernels.conv_shape import ConvShape
+from qnet.gpu.kernels.conv_xnor import XnorConv
 from qnet.gpu.kernels.convolution import choose_form, convolution
 from qnet.gpu.kernels.packing import pack_signs
 from qnet.memory.places import in_layer
 from qnet.ops.reference import pad
-from qnet.runtime.gpu.storage import Run, Storage
+from qnet.runtime.gpu.storage import BITS, Run, Storage
 
 
-def compile_product(node: g.Product, source: g.Spec, storage: Storage) -> Run:
+def compile_product(node: g.Product, source: g.Spec, storage: Storage, dtype: torch.dtype) -> Run:
+    """`dtype` is that of a float layer."""
     if node.is_binary(source.grid):
         run = _binary(node, source, storage)
+    elif node.is_integer(source.grid):
+        run = _integer(node, source, storage)
+    elif dtype != torch.float32 and node.geometry == (Window(), 1, 0):
+        run = _pointwise(node, storage, dtype)
     else:
-        run = (_integer if node.is_integer(source.grid) else _float)(node, source, storage)
+        run = _float(node, source, storage, dtype)
     if isinstance(node, g.Conv):
         return run
     return lambda out, x: run(out[..., None, None], x[..., None, None])
@@ -35,30 +43,39 @@ def _bias(node: g.Product, storage: Storage) -> Tensor | None:
     return None if node.bias is None else storage.constant(node.bias, node.layer)
 
 
-def _binary(node: g.Product, source: g.Spec, storage: Storage) -> Run:
-    assert isinstance(node.weight, g.Quantized)
-    assert source.grid is not None
+def binary_shape(node: g.Product, source: g.Spec, dtype: torch.dtype) -> ConvShape:
     (window, groups, pad_value), (filters, channels) = node.geometry, node.weight.shape[:2]
-    scale, bias = storage.constant(node.sum_scale(source.grid), node.layer), _bias(node, storage)
-    shape = ConvShape(
+    return ConvShape(
         size=source.size,
         channels=channels,
         filters=filters // groups,
         window=window,
         groups=groups,
         pad_value=pad_value,
-        dtype=torch.float32,
+        dtype=dtype,
         has_scale=True,
-        has_bias=bias is not None,
+        has_bias=node.bias is not None,
     )
-    conv = convolution(choose_form(shape.filters, architecture(storage.device)), shape)
+
+
+def prepared(node: g.Product, conv: AndForm | XnorConv, storage: Storage) -> tuple[Tensor, ...]:
+    """A binary layer's weights, as its kernel wants them."""
+    assert isinstance(node.weight, g.Quantized)
     signs = storage.constant(_filters(node.weight.levels()), node.layer, torch.float16)
     with in_layer(node.layer):
-        prepared = conv.prepare(pack_signs(signs))
+        return conv.prepare(pack_signs(signs))
+
+
+def _binary(node: g.Product, source: g.Spec, storage: Storage) -> Run:
+    assert source.grid is not None
+    scale, bias = storage.constant(node.sum_scale(source.grid), node.layer), _bias(node, storage)
+    shape = binary_shape(node, source, torch.float32)
+    conv = convolution(choose_form(shape.filters, architecture(storage.device)), shape)
+    weights, groups = prepared(node, conv, storage), shape.groups
 
     def run(out: Tensor, x: Tensor) -> None:
         with in_layer(node.layer):
-            conv.run(pack_signs(x, groups), prepared, scale, bias, out)
+            conv.run(x if x.dtype == BITS else pack_signs(x, groups), weights, scale, bias, out)
 
     return run
 
@@ -81,8 +98,21 @@ def _integer(node: g.Product, source: g.Spec, storage: Storage) -> Run:
     return run
 
 
-def _float(node: g.Product, source: g.Spec, storage: Storage) -> Run:
-    weight = storage.constant(_filters(g.as_floats(node.weight)), node.layer)
+def _pointwise(node: g.Product, storage: Storage, dtype: torch.dtype) -> Run:
+    """A matrix product, which unlike cuDNN adds the bias and writes straight to the pool."""
+    filters, channels = node.weight.shape[:2]
+    weight = storage.constant(g.as_floats(node.weight).reshape(filters, -1), node.layer, dtype)
+    bias = storage.constant([0] * filters if node.bias is None else node.bias, node.layer, dtype)
+
+    def run(out: Tensor, x: Tensor) -> None:
+        rows, target = x.movedim(1, -1).reshape(-1, channels), out.movedim(1, -1).view(-1, filters)
+        torch.addmm(bias, rows, weight.T, out=target)
+
+    return run
+
+
+def _float(node: g.Product, source: g.Spec, storage: Storage, dtype: torch.dtype) -> Run:
+    weight = storage.constant(_filters(g.as_floats(node.weight)), node.layer, dtype)
     bias, unit = _bias(node, storage), float(source.grid.scale[0]) / 2 if source.grid else 0
     if bias is None:
         return lambda out, x: out.copy_(_convolve(node, x, weight, unit))

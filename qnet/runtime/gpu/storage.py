@@ -8,22 +8,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qnet.gpu.kernels.common import ceil_div
+from qnet.gpu.kernels.packing import WORD_BITS
 from qnet.graph import Spec
 from qnet.memory import MemoryPool
 from qnet.memory.blocks import note_use
 
 Run = Callable[..., object]  # Called with a node's output, to be filled, and then its inputs.
+BITS = torch.int64  # the type of a sign's values, once packed
 
 
 class Storage:
     def __init__(self, pool: MemoryPool) -> None:
         self.pool, self.device = pool, pool.device
+        self.has_kernels = self.device.type == "cuda"
         self._constants: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def activation(
         self, batch: int, shape: tuple[int, ...], tag: str, dtype: torch.dtype = torch.float32
     ) -> Tensor:
         """An empty batch, channels-last."""
+        if dtype == BITS:
+            words = ceil_div(shape[0], WORD_BITS)
+            return self.pool.empty((batch, *shape[1:], words), dtype, tag=tag)
         return self.pool.empty((batch, *shape[1:], shape[0]), dtype, tag=tag).movedim(-1, 1)
 
     def constant(self, values: Any, tag: str, dtype: torch.dtype = torch.float32) -> Tensor:
