@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from qnet.train.averaging import averaged_weights
+
 
 class Bop(torch.optim.Optimizer):
     """Flips a weight when its average gradient passes `threshold` and has the weight's sign.
@@ -18,14 +20,8 @@ class Bop(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                state = self.state[weight]
-                if not state:
-                    state["average"] = torch.zeros_like(weight)
-                average = state["average"].lerp_(weight.grad, group["lr"])
-                signs = torch.where(weight >= 0, 1.0, -1.0)
-                flipped = -signs * weight.abs().clamp(min=torch.finfo(weight.dtype).tiny)
-                weight.copy_(torch.where(average * signs > group["threshold"], flipped, weight))
+        for weight, grad, average, group in averaged_weights(self, "average"):
+            average.lerp_(grad, group["lr"])
+            signs = torch.where(weight >= 0, 1.0, -1.0)
+            flipped = -signs * weight.abs().clamp(min=torch.finfo(weight.dtype).tiny)
+            weight.copy_(torch.where(average * signs > group["threshold"], flipped, weight))

@@ -42,14 +42,14 @@ class Trainer:
         self, blank: Checkpoint, model: nn.Module, task: Task, ranks: Ranks, teacher: Teacher | None
     ) -> None:
         self.config, self.model, self.task, self.ranks = blank.config, model, task, ranks
-        self.layout = place(model, task, ranks.device)
+        is_users = bool(blank.own_module or self.config.model.factory)
+        self.layout = place(model, task, ranks.device, is_users)
         self.batches = training_batches(self.config, task, ranks)
         self.steps_per_epoch = self.batches.order.steps_per_epoch
         self.total_steps = self.config.train.epochs * self.steps_per_epoch
         self.progress = Progress()
         self.answers: Answers | None = None  # of the latest evaluation
 
-        is_users = bool(blank.own_module or self.config.model.factory)
         step = Step(model, self.config, ranks, teacher, is_users)
         self._optimizers = step.optimizers
         self._step = GraphedStep(step) if step.is_capturable else step

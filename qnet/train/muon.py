@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from qnet.train.averaging import averaged_weights
+
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 3
 _ADAM_RMS = 0.2  # Liu et al., "Muon is Scalable for LLM Training", 2025
@@ -31,23 +33,17 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                state = self.state[weight]
-                if not state:
-                    state["velocity"] = torch.zeros_like(weight)
-                velocity = state["velocity"].mul_(group["momentum"]).add_(weight.grad)
-                direction = weight.grad.add(velocity, alpha=group["momentum"])
-                update = orthogonalise(direction.flatten(1)).view(weight.shape)
-                if self.is_binary:
-                    weight.addcmul_(update, group["lr"], value=-1)
-                    weight.mul_(len(weight) ** 0.5 / weight.norm().clamp(min=1e-12))
-                else:
-                    size = _ADAM_RMS * max(weight.flatten(1).shape) ** 0.5
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.addcmul_(update, group["lr"], value=-size)
+        for weight, grad, velocity, group in averaged_weights(self, "velocity"):
+            velocity.mul_(group["momentum"]).add_(grad)
+            direction = grad.add(velocity, alpha=group["momentum"])
+            update = orthogonalise(direction.flatten(1)).view(weight.shape)
+            if self.is_binary:
+                weight.addcmul_(update, group["lr"], value=-1)
+                weight.mul_(len(weight) ** 0.5 / weight.norm().clamp(min=1e-12))
+            else:
+                size = _ADAM_RMS * max(weight.flatten(1).shape) ** 0.5
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.addcmul_(update, group["lr"], value=-size)
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:

@@ -12,11 +12,14 @@ from qnet.nn.inference import device_of, evaluating
 from qnet.train.task import Task
 
 
-def place(model: nn.Module, task: Task, device: torch.device) -> torch.memory_format:
-    """Channels-last, unless the model cannot bear it, as when it flattens by `view`."""
+def place(
+    model: nn.Module, task: Task, device: torch.device, is_users: bool
+) -> torch.memory_format:
+    """Channels-last, unless a user's model cannot bear it, as when it flattens by `view`."""
     try:
         layout = torch.channels_last if len(task.input_shape) == 3 else torch.contiguous_format
-        _probe(model, task, layout)
+        if is_users:
+            _probe(model, task, layout)
     except RuntimeError:
         layout = torch.contiguous_format
     model.to(device, memory_format=layout)  # type: ignore[call-overload]
