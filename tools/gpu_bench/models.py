@@ -1,0 +1,111 @@
+"""The rows for whole models. Each has a process of its own, and they take turns on the GPU."""
+
+import multiprocessing
+import statistics
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from gpu_bench.rows import Row
+from gpu_bench.subjects import Running, Subject
+from gpu_bench.timing import Ceilings, timings
+from qnet.memory import default_pool
+
+ROUNDS, REPEATS = 3, 10
+WIDTHS = (1, 8), (2, 2), (4, 4), (8, 8)
+_process: dict[str, Any] = {}  # what a worker keeps between calls
+
+
+class Result(NamedTuple):
+    seconds: float
+    eager_seconds: float | None
+    reserved: int
+    floor: float | None
+
+
+def _start(subject: Subject) -> None:
+    torch.set_num_threads(1)
+    _process["running"] = Running(subject)
+
+
+def _prepare(stage: str) -> None:
+    _process[stage] = getattr(_process["running"], stage)()
+    torch.cuda.synchronize()
+
+
+def _time(stage: str) -> list[float]:
+    return timings(_process[stage], REPEATS)
+
+
+def _reserved() -> int:
+    return torch.cuda.max_memory_reserved() + default_pool().stats().reserved_bytes
+
+
+def measure(
+    subjects: list[Subject], also_eager: list[Subject], ceilings: Ceilings
+) -> dict[Subject, Result]:
+    context = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        workers = {s: stack.enter_context(ProcessPoolExecutor(1, context)) for s in subjects}
+
+        def medians(stage: str, chosen: list[Subject]) -> dict[Subject, float]:
+            times: dict[Subject, list[float]] = {subject: [] for subject in chosen}
+            for subject in chosen:
+                workers[subject].submit(_prepare, stage).result()
+            for subject in ROUNDS * chosen:
+                times[subject] += workers[subject].submit(_time, stage).result()
+            return {subject: statistics.median(own) for subject, own in times.items()}
+
+        jobs = [worker.submit(_start, subject) for subject, worker in workers.items()]
+        floors = {subject: subject.floor(ceilings) for subject in subjects if not subject.peer}
+        for job in jobs:
+            job.result()
+        for subject in sorted(subjects, key=lambda s: s.peer is None):  # Peers compile longest.
+            workers[subject].submit(_prepare, "tune").result()
+            jobs.append(workers[subject].submit(_prepare, "compile"))
+        for job in jobs:
+            job.result()
+        graphed = medians("graphed", subjects)
+        reserved = {s: worker.submit(_reserved).result() for s, worker in workers.items()}
+        eager = medians("eager", also_eager)
+        return {s: Result(graphed[s], eager.get(s), reserved[s], floors.get(s)) for s in subjects}
+
+
+def model_rows(batch: int, ceilings: Ceilings) -> Iterator[Row]:
+    bireal, packed = Subject(batch), Subject(batch, inference="bf16")
+    preacts = [Subject(size, "bmxnet_imagenet") for size in (32, 128)]
+    lines = [  # label, subject, peer, target, whether that is a ceiling
+        ("Bi-Real-18 step", bireal, "float", 1.3, False),
+        ("The same, if float has qnet's stem", bireal, "float with our stem", None, False),
+        ("ReAct-18 step", Subject(batch, overrides=("model.block=react",)), "react", 1.3, False),
+        *((f"`preact` step, batch {s.batch}", s, "float", 1.0, False) for s in preacts),
+        *(
+            (f"W{w}A{a} step's time", _at_widths(batch, w, a), "float", 1.15, True)
+            for w, a in WIDTHS
+        ),
+        ("Packed Bi-Real-18, `bf16`", packed, "float", 1.8, False),
+        ("Packed Bi-Real-18, exact", replace(packed, inference="fp32"), "float", None, False),
+    ]
+    pairs = [(subject, _peer_of(subject, peer)) for _, subject, peer, *_ in lines]
+    also_eager = [each for own in (bireal, packed) for each in (own, _peer_of(own, "float"))]
+    subjects = list(dict.fromkeys(each for pair in pairs for each in pair))
+    results = measure(subjects, also_eager, ceilings)
+    for (label, subject, name, target, at_most), pair in zip(lines, pairs, strict=True):
+        ours, peer = (results[each] for each in pair)
+        yield Row(label, ours.seconds, peer.seconds, target, at_most, ours.floor)
+        if name == "float" and subject == bireal:
+            yield Row("Its peak memory", ours.reserved, peer.reserved, 0.6, True, unit="MiB")
+        if ours.eager_seconds and peer.eager_seconds:
+            yield Row("The same, both without a graph", ours.eager_seconds, peer.eager_seconds)
+
+
+def _at_widths(batch: int, weight_bits: int, act_bits: int) -> Subject:
+    return Subject(batch, overrides=(f"model.{weight_bits=}", f"model.{act_bits=}"))
+
+
+def _peer_of(subject: Subject, name: str) -> Subject:
+    return replace(subject, overrides=(), peer=name, inference=subject.inference and "bf16")

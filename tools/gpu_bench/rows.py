@@ -1,0 +1,32 @@
+"""A line of the table."""
+
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    label: str
+    ours: float
+    peer: float
+    target: float | None = None
+    at_most: bool = False  # The ratio is ours / peer, and the target a ceiling.
+    floor: float | None = None  # the roofline, in seconds
+    unit: str = "ms"
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.peer if self.at_most else self.peer / self.ours
+
+    def cells(self) -> list[str]:
+        factor, digits = {"µs": (1e6, 1), "ms": (1e3, 2), "s": (1, 1), "MiB": (2**-20, 0)}[
+            self.unit
+        ]
+        return [
+            self.label,
+            *(f"{value * factor:,.{digits}f} {self.unit}" for value in (self.ours, self.peer)),
+            f"{self.ratio:.2f}×",
+            "" if self.target is None else f"{'≤' if self.at_most else '≥'} {self.target:g}",
+            "" if self.floor is None else f"{self.ours / self.floor:.2f}×",
+        ]
+
+
+HEADINGS = ["what", "qnet", "peer", "ratio", "target", "over its roofline"]

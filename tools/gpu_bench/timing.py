@@ -1,0 +1,76 @@
+"""Timing graph replays, and the card's ceilings."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from qnet.gpu import Kernel
+from qnet.gpu.context import multiprocessors
+
+Work = Callable[[], object]
+
+_POPCOUNTS = """
+#include "instructions.cuh"
+extern "C" __global__ void popcounts(int rounds, int* out, const uint64* bits) {
+  const uint64 word = bits[threadIdx.x];
+  int sums[8][4] = {}, total = 0;
+  for (int round = 0; round < rounds; ++round) {
+    for (int i = 0; i < 8; ++i) and_popc(sums[i], make_uint4(word, word >> 9, ~word, i), word);
+  }
+  for (int i = 0; i < 32; ++i) total += sums[i / 4][i % 4];
+  out[thread_index()] = total;
+}"""
+
+
+def timings(work: Work, repeats: int) -> list[float]:
+    """The seconds between the ends of calls that follow each other."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for event in events:
+        work()
+        event.record()
+    torch.cuda.synchronize()
+    return [events[i].elapsed_time(events[i + 1]) / 1000 for i in range(repeats)]
+
+
+def captured(works: Sequence[Work]) -> Work:
+    for work in works:
+        work()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for work in works:
+            work()
+    return graph.replay
+
+
+def seconds_each(works: Sequence[Work], repeats: int = 20) -> float:
+    """The median time of one. Together their data should be several times the L2 cache."""
+    return statistics.median(timings(captured(works), repeats)) / len(works)
+
+
+class Ceilings(NamedTuple):
+    bandwidth: float  # bytes read and written in a second
+    float_rate: float  # bf16 operations in a second
+    binary_rate: float  # 1-bit operations in a second
+
+    def floor(self, size: float, operations: float = 0, is_binary: bool = False) -> float:
+        """The least seconds for so many bytes and operations."""
+        rate = self.binary_rate if is_binary else self.float_rate
+        return max(size / self.bandwidth, operations / rate)
+
+
+def measure_ceilings() -> Ceilings:
+    source, target = torch.randn(2, 2**28, device="cuda")
+    matrix = torch.randn(8192, 8192, device="cuda").bfloat16()
+    parameters = {"rounds": np.int32, "out": torch.int32, "bits": torch.int64}
+    popcounts = Kernel(_POPCOUNTS, "popcounts", parameters)  # type: ignore[arg-type]
+    blocks, rounds = 4 * multiprocessors(source.device), 2000
+    buffers = target.view(torch.int32), source.view(torch.int64)
+    count = partial(popcounts, rounds, *buffers, blocks=blocks, threads=256)
+    return Ceilings(
+        2 * source.nbytes / seconds_each([partial(target.copy_, source)]),
+        2 * len(matrix) ** 3 / seconds_each([partial(torch.mm, matrix, matrix)], 5),
+        blocks * 8 * rounds * 8 * (2 * 16 * 8 * 256) / seconds_each([count], 5),
+    )
