@@ -34,13 +34,21 @@ extern "C" __global__ void sign(int64 count, T* out, const T* x) {
 
 // float32 holds whole numbers up to 2^24; finer grids need float64.
 extern "C" __global__ void unit_quantize(int64 count, T* out, const T* x, int bits) {
-  const auto quantize = [=](Real value) {
-    const Real clipped = value < 0 ? 0 : value > 1 ? 1 : value;
-    const unsigned steps = (1u << bits) - 1;
-    if (bits > 24) return Real(rint(double(clipped) * steps) / steps);
-    return rint(clipped * steps) / steps;
-  };
-  map(count, out, quantize, x);
+  const auto clip = [](Real value) { return value < 0 ? 0 : value > 1 ? 1 : value; };
+  const unsigned steps = (1u << bits) - 1;
+  if (bits > 24) {
+    map(count, out, [=](Real value) { return Real(rint(double(clip(value)) * steps) / steps); }, x);
+  } else if (bits > 16 || sizeof(Real) > 4) {
+    map(count, out, [=](Real value) { return rint(clip(value) * steps) / steps; }, x);
+  } else {
+    // A division is slower than memory. For these levels, one correction gives the same quotient.
+    const float divisor = steps, reciprocal = 1 / divisor;
+    const auto quantize = [=](float value) {
+      const float level = rintf(clip(value) * divisor), estimate = level * reciprocal;
+      return fmaf(fmaf(-estimate, divisor, level), reciprocal, estimate);
+    };
+    map(count, out, quantize, x);
+  }
 }
 
 extern "C" __global__ void clip_gradient(int64 count, T* out, const T* x, const T* grad, Real low,

@@ -189,3 +189,9 @@ def test_the_passes_of_a_stem(seed):
         return out
 
     assert_equal_to_the_reference(infer)
+
+
+@pytest.mark.parametrize("bits", range(2, 18))
+def test_every_level_is_the_true_quotient(bits):
+    levels = torch.arange(2**bits, device="cuda") / (2**bits - 1)
+    assert_equal_to_the_reference(lambda: ops.unit_quantize(levels, bits))

@@ -30,7 +30,8 @@ def _train(batch: int, folder: Path, run: str) -> tuple[float, float]:
     """The seconds until the first epoch has ended, and the last one's images a second."""
     options = *_DATA, f"train.batch_size={batch}", "train.eval_every=99", f"run.dir={folder / run}"
     command = [sys.executable, "-m", "qnet", "train", "imagenet_bireal18", *options]
-    environment = os.environ | {"QNET_CACHE_DIR": str(folder / "cache")}
+    caches = "QNET_CACHE_DIR", "CUDA_CACHE_PATH"  # NVRTC has one too.
+    environment = os.environ | {name: str(folder / name) for name in caches}
     start, epochs, line = time.perf_counter(), [], ""
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         for line in process.stderr or ():

@@ -69,8 +69,10 @@ def measure_ceilings() -> Ceilings:
     blocks, rounds = 4 * multiprocessors(source.device), 2000
     buffers = target.view(torch.int32), source.view(torch.int64)
     count = partial(popcounts, rounds, *buffers, blocks=blocks, threads=256)
+    # In a graph, a plain copy goes to the copy engine, which can be slower than a kernel.
+    copies: list[Work] = [partial(target.copy_, source), partial(torch.neg, source, out=target)]
     return Ceilings(
-        2 * source.nbytes / seconds_each([partial(target.copy_, source)]),
+        2 * source.nbytes / min(seconds_each([copy]) for copy in copies),
         2 * len(matrix) ** 3 / seconds_each([partial(torch.mm, matrix, matrix)], 5),
         blocks * 8 * rounds * 8 * (2 * 16 * 8 * 256) / seconds_each([count], 5),
     )
