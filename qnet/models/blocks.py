@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -119,11 +119,12 @@ class Unit(Block):
         return normalize(self.bn, y, self.act, shortcut)
 
     def _fuses(self, x: Tensor) -> bool:
-        layer: Any = self.conv
+        layer, shift = cast(Any, self.conv), cast(Any, self.shift)
         return (
             is_plain(layer, QConv2d)
             and layer.fuses(x)
-            and is_plain(self.shift, Shift, nn.Identity)
+            and is_plain(shift, Shift, nn.Identity)
+            and (type(shift) is nn.Identity or shift.bias.shape == x.shape[1:2])
             and is_plain(self.clip, nn.Identity)
             and is_plain(self.shortcut, nn.Sequential)
         )
@@ -133,6 +134,8 @@ class Unit(Block):
         branch = list(unit.shortcut)
         halves = len(branch) > 0 and _is_halving(branch[0])
         y, carried, origin = unit.conv.convolve_signs(x, getattr(self.shift, "bias", None), halves)
+        if len(branch) > 0 and not halves:
+            carried = x  # A layer may work in place, which autograd forbids on the op's view.
         for layer in branch[1:] if halves else branch:
             carried = layer(carried)
         is_large = y.numel() * y.element_size() > _LARGEST_KEPT_BYTES

@@ -38,7 +38,8 @@ class LargeStem(nn.Sequential):
         out, moments = Stem.apply(input, first.weight, norm.weight, norm.bias, *options)
         height, width = CONVOLUTION.output_size(*input.shape[2:])
         track(norm, moments, input.shape[0] * height * width)
-        return out
+        is_planar = input.is_contiguous() and first.weight.is_contiguous()  # as torch would choose
+        return out.contiguous() if is_planar else out
 
     def _fuses(self, x: Tensor) -> bool:
         kinds = [nn.Conv2d, BatchNorm, *([nn.ReLU] if len(self) == 4 else []), nn.MaxPool2d]

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
 from qnet.gpu.kernels.rows import THREAD_CHANNELS
@@ -16,10 +17,20 @@ def is_fusing(x: Any) -> bool:
     """Whether `x` is a batch of images where the kernels run. A traced value is not."""
     return (
         isinstance(x, Tensor)
+        and backend.fuses(x.device)
+        and not _is_transformed()
         and x.dim() == 4
         and x.dtype in _DTYPES
         and x.numel() > 0
-        and backend.fuses(x.device)
+    )
+
+
+def _is_transformed() -> bool:
+    """By torch.func, forward-mode differentiation or TorchScript, which need torch's own ops."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch.jit.is_tracing()  # type: ignore[attr-defined]
     )
 
 

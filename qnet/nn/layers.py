@@ -157,6 +157,7 @@ class QConv2d(QLayer, nn.Conv2d):
         return (
             self.training
             and suits_rows(x)
+            and not x.is_contiguous()  # Then the output would not be channels-last.
             and self.is_binary
             and _surrogate(self.act_quantizer) is not None
             and (x.shape[1], x.device) == (self.weight.shape[1], self.weight.device)

@@ -49,7 +49,8 @@ def learns_by_batch(norm: Any, channels: int) -> bool:
     return (
         norm.training
         and norm.track_running_stats
-        and norm.momentum is not None
+        and norm.num_batches_tracked is not None
+        and isinstance(norm.momentum, float)
         and all(
             t is not None and t.dtype == torch.float32 and t.shape == (channels,) for t in tensors
         )

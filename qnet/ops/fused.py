@@ -10,11 +10,31 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from qnet.errors import TrainingError
 from qnet.geometry import Window
 from qnet.ops import passes
 from qnet.ops.binary import convolution_gradients
+from qnet.ops.reference.norm import has_activation
 
 Gradients = tuple[Tensor | None, ...]
+
+
+def _note_results(ctx: Any, first: Tensor, *without_gradient: Tensor) -> None:
+    ctx.set_materialize_grads(False)  # Zeros for the others would cost a launch each.
+    ctx.mark_non_differentiable(*without_gradient)
+    ctx.shape, ctx.dtype, ctx.device = first.shape, first.dtype, first.device
+
+
+def _received(ctx: Any, grad: Tensor | None) -> Tensor:
+    """The first result's gradient, channels-last."""
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise TrainingError(
+            "fused layers have no second derivative. For create_graph=True, run the model inside "
+            "`with qnet.ops.use_backend('reference'):`"
+        )
+    if grad is None:
+        grad = torch.zeros(ctx.shape, dtype=ctx.dtype, device=ctx.device)
+    return grad.contiguous(memory_format=torch.channels_last)
 
 
 class Surrogate(NamedTuple):
@@ -51,22 +71,20 @@ class SignConv(Function):
         options: SignConvOptions,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         bits, weight_bits = passes.pack_shifted(x, shift), passes.pack_shifted(weight, None)
+        y = _convolve(bits, weight_bits, scale, options)
+        _note_results(ctx, y, bits, weight_bits)
         ctx.save_for_backward(x, shift, weight, bits, weight_bits)
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(bits, weight_bits)
         ctx.options = options
-        carried = passes.halve(x) if options.halves else x.view_as(x)
-        return _convolve(bits, weight_bits, scale, options), carried, bits, weight_bits
+        return y, passes.halve(x) if options.halves else x.view_as(x), bits, weight_bits
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, carried: Tensor | None, *_: Tensor | None) -> Gradients:
+    def backward(ctx: Any, given: Tensor | None, carried: Tensor | None, *_: None) -> Gradients:
         (x, shift, weight, bits, weight_bits), options = ctx.saved_tensors, ctx.options
+        grad, grad_shift = _received(ctx, given), None
         needs_x, needs_shift, needs_weight = ctx.needs_input_grad[:3]
-        needed, is_latent = (
-            (needs_x or needs_shift, needs_weight, False),
-            options.of_weight is not None,
-        )
-        grad_x, grad_weight, grad_shift = convolution_gradients(
+        needed = needs_x or needs_shift, needs_weight, False
+        is_latent = options.of_weight is not None
+        grad_x, grad_weight = convolution_gradients(
             grad,
             passes.unpack_signs(bits, options.channels, grad.dtype),
             passes.unpack_signs(weight_bits, options.channels, grad.dtype) if is_latent else weight,
@@ -74,7 +92,7 @@ class SignConv(Function):
             1,
             options.pad_value,
             needed,
-        )
+        )[:2]
         if needed[0]:
             grad_x, grad_shift = passes.sign_gradients(
                 x, shift, grad_x.to(x.dtype), carried, *options.of_input
@@ -128,35 +146,33 @@ class Normalize(Function):
     ) -> tuple[Tensor, Tensor]:
         moments = passes.moments(y)
         source = (y, None, None) if origin is None else origin[:3]
-        is_activated = relu or len(vectors) > 2
-        ctx.save_for_backward(*source, shortcut if is_activated else None, moments, *vectors)
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(moments)
+        kept_shortcut = shortcut if has_activation(vectors, relu) else None
+        _note_results(ctx, y, moments)
+        ctx.save_for_backward(*source, kept_shortcut, moments, *vectors)
         ctx.options, ctx.eps, ctx.relu = None if origin is None else origin.options, eps, relu
         return passes.normalize(y, shortcut, moments, list(vectors), eps, relu), moments
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> Gradients:
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> Gradients:
         y, weight_bits, scale, shortcut, moments, *vectors = ctx.saved_tensors
         if ctx.options is not None:
             y = _convolve(y, weight_bits, scale, ctx.options)
-        inner, sums = _through_activation(grad, y, shortcut, moments, vectors, ctx.eps, ctx.relu)
+        inner, sums = _through_activation(ctx, grad, y, shortcut, moments, vectors)
         grad_y = passes.norm_gradient(inner, y, moments, vectors[0], sums, ctx.eps)
         return grad_y, inner if ctx.needs_input_grad[1] else None, None, None, None, *sums.unbind()
 
 
 def _through_activation(
-    grad: Tensor,
+    ctx: Any,
+    given: Tensor | None,
     y: Tensor,
     shortcut: Tensor | None,
     moments: Tensor,
     vectors: list[Tensor],
-    eps: float,
-    relu: bool,
 ) -> tuple[Tensor, Tensor]:
-    grad = grad.contiguous(memory_format=torch.channels_last)
-    inner, sums = passes.activation_gradients(grad, y, shortcut, moments, vectors, eps, relu)
-    return inner if relu or len(vectors) > 2 else grad, sums
+    grad, options = _received(ctx, given), (ctx.eps, ctx.relu)
+    inner, sums = passes.activation_gradients(grad, y, shortcut, moments, vectors, *options)
+    return inner if has_activation(vectors, ctx.relu) else grad, sums
 
 
 class Stem(Function):
@@ -175,15 +191,14 @@ class Stem(Function):
     ) -> tuple[Tensor, Tensor]:
         pooled, places, moments = passes.stem_pool(x, weight, norm_weight, dtype)
         ctx.save_for_backward(x, weight, pooled, places, moments, norm_weight, norm_bias)
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(moments)
+        _note_results(ctx, pooled, moments)
         ctx.eps, ctx.relu = eps, relu
         return passes.normalize(pooled, None, moments, [norm_weight, norm_bias], eps, relu), moments
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> Gradients:
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> Gradients:
         x, weight, pooled, places, moments, *vectors = ctx.saved_tensors
-        inner, sums = _through_activation(grad, pooled, None, moments, vectors, ctx.eps, ctx.relu)
+        inner, sums = _through_activation(ctx, grad, pooled, None, moments, vectors)
         grad_weight = None
         if ctx.needs_input_grad[1]:
             grad_weight = passes.stem_gradient(

@@ -8,11 +8,12 @@ from functools import wraps
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.library import custom_op
 
 from qnet.geometry import Window
 from qnet.ops.backend import backend_for
+from qnet.ops.reference.norm import has_activation
 
 
 def _direct_unless_traced(op: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
@@ -20,7 +21,7 @@ def _direct_unless_traced(op: Callable[..., Any], run: Callable[..., Any]) -> Ca
 
     def call(*arguments: Any) -> Any:
         is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
-        is_direct = not is_traced and type(arguments[0]) is Tensor
+        is_direct = not is_traced and type(arguments[0]) in (Tensor, nn.Parameter)
         return run(*arguments) if is_direct else op(*arguments)
 
     return call
@@ -138,7 +139,7 @@ def activation_gradients(
     eps: float,
     relu: bool,
 ) -> tuple[Tensor, Tensor]:
-    inner = _images(y, y.shape) if relu or len(vectors) > 2 else y.new_empty(0)
+    inner = _images(y, y.shape) if has_activation(vectors, relu) else y.new_empty(0)
     return inner, _floats(y, len(vectors), y.shape[1])
 
 

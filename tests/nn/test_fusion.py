@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from qnet import ops
+from qnet.errors import TrainingError
 from qnet.models import blocks, resnet
-from qnet.nn import BinaryQuantizer, QConv2d
+from qnet.nn import BinaryQuantizer, QConv2d, Shift
 from qnet.ops import passes
 from tests.helpers import assert_near, scrambled
 
@@ -157,6 +158,49 @@ def test_a_users_gradient_and_hooks_are_kept(fusing_device):
         unit.get_submodule(name).register_forward_hook(lambda *_, seen=seen: seen.append(1))
         unit(batch(fusing_device, 2, 8, 4, 4))
         assert seen == [1], name
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda unit: setattr(unit, "shift", Shift(1).to(unit.bn.weight.device)),
+        lambda unit: unit.shortcut.append(nn.Dropout(0.0, inplace=True)).append(nn.Tanh()),
+        lambda unit: setattr(unit.bn, "momentum", None),
+        lambda unit: setattr(unit.bn, "num_batches_tracked", None),
+        lambda unit: setattr(unit, "act", nn.GELU()),
+    ],
+)
+def test_a_changed_unit_keeps_its_meaning(fusing_device, change):
+    unit, x = network(fusing_device).stage1[0], batch(fusing_device, 3, 8, 4, 5).requires_grad_()
+    change(unit)
+    assert_alike(outcome(unit, x), unfused(unit, x))
+
+
+def test_a_planar_model_stays_planar(fusing_device):
+    model = resnet(18, 10, "imagenet")[:2].to(fusing_device)
+    with torch.autocast(fusing_device, torch.bfloat16):
+        assert model(torch.randn(2, 3, 20, 20, device=fusing_device)).is_contiguous()
+    layer = QConv2d(8, 8, 1, padding=1, bias=False).to(fusing_device)
+    assert layer(torch.randn(2, 8, 1, 1, device=fusing_device)).is_contiguous()
+
+
+class Blocked(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: None)
+
+
+def test_autograds_other_uses(fusing_device):
+    unit, x = network(fusing_device).stage1[0], batch(fusing_device, 3, 8, 4, 5).requires_grad_()
+    assert torch.equal(torch.autograd.grad((Blocked.apply(unit(x)) + x).sum(), x)[0], x * 0 + 1)
+    with pytest.raises(TrainingError, match=r"no second derivative.*use_backend"):
+        torch.autograd.grad(unit(x).square().sum(), x, create_graph=True)
+
+    def cubes(x):
+        buffers = {name: buffer.clone() for name, buffer in unit.bn.named_buffers()}
+        return torch.func.functional_call(unit.bn, buffers, x).pow(3).sum()
+
+    assert_near(torch.func.grad(cubes)(x), torch.autograd.grad(cubes(x), x)[0], 1e-4)
+    assert "aten::batch_norm" in str(torch.jit.trace(unit.bn, x, check_trace=False).graph)
 
 
 def test_a_layer_on_its_own(fusing_device):

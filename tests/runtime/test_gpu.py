@@ -130,6 +130,8 @@ def test_replays_give_the_same_answers_to_every_caller(tmp_path, precision):
     plain, replayed = (
         PackedModel(graph, device="cuda", precision=precision, cuda_graph=b) for b in (False, True)
     )
+    with torch.inference_mode():
+        replayed(x[:4])
     parts = [x[:4], x[1:5], x[:1], x[2:], x, x[3:4], x[:4]]
     for part, answer in zip(parts, [replayed(part) for part in parts], strict=True):
         assert torch.equal(answer, plain(part))

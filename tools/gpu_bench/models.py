@@ -35,6 +35,7 @@ def _start(subject: Subject) -> None:
 def _prepare(stage: str) -> None:
     _process[stage] = getattr(_process["running"], stage)()
     torch.cuda.synchronize()
+    _process["pool"] = max(_process.get("pool", 0), default_pool().stats().reserved_bytes)
 
 
 def _time(stage: str) -> list[float]:
@@ -42,7 +43,7 @@ def _time(stage: str) -> list[float]:
 
 
 def _reserved() -> int:
-    return torch.cuda.max_memory_reserved() + default_pool().stats().reserved_bytes
+    return torch.cuda.max_memory_reserved() + _process["pool"]
 
 
 def measure(
@@ -64,10 +65,9 @@ def measure(
         floors = {subject: subject.floor(ceilings) for subject in subjects if not subject.peer}
         for job in jobs:
             job.result()
-        for subject in sorted(subjects, key=lambda s: s.peer is None):  # Peers compile longest.
-            workers[subject].submit(_prepare, "tune").result()
-            jobs.append(workers[subject].submit(_prepare, "compile"))
-        for job in jobs:
+        for worker in workers.values():
+            worker.submit(_prepare, "tune").result()
+        for job in [worker.submit(_prepare, "compile") for worker in workers.values()]:
             job.result()
         graphed = medians("graphed", subjects)
         reserved = {s: worker.submit(_reserved).result() for s, worker in workers.items()}

@@ -14,6 +14,10 @@ from qnet.ops.reference.activations import widen
 _PIXELS = 0, 2, 3
 
 
+def has_activation(vectors: Sequence[Tensor], relu: bool) -> bool:
+    return relu or len(vectors) > 2
+
+
 def moments(y: Tensor, out: Tensor) -> None:
     variance, mean = torch.var_mean(widen(y), _PIXELS, correction=0)
     out.copy_(torch.stack([mean, variance]))
@@ -56,7 +60,7 @@ def activation_gradients(
     """The gradient before the activation, if there is one, and a row of `sums` for each vector."""
     z = _before_activation(y, shortcut, moments, vectors, eps)
     inner = grad = widen(grad)
-    if relu or len(vectors) > 2:
+    if has_activation(vectors, relu):
         inner = torch.where(z > 0, grad, 0 if relu else grad * _column(vectors[3]))
         out.copy_(inner)
     terms = inner * _standardize(y, moments, eps), inner, inner, grad * z.clamp(max=0), grad

@@ -1,7 +1,7 @@
 """Finding the runs of nodes that one kernel can compute."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qnet import graph as g
 from qnet.gpu.kernels.rows import THREAD_CHANNELS
@@ -15,15 +15,31 @@ class Chain:
     """A binary convolution or nothing, elementwise steps, and perhaps a sign as bits."""
 
     source: str
-    conv: g.Conv | None
-    steps: tuple[g.Node, ...]
-    addend: str | None  # of the one `Add` among the steps
-    result: str | None  # of the last step, unless only the sign reads it
-    sign: g.Sign | None
+    conv: g.Conv | None = None
+    steps: tuple[g.Node, ...] = ()
+    addend: str | None = None  # of the one `Add` among the steps
+    result: str | None = None  # the last value before the sign, unless only the sign reads it
+    sign: g.Sign | None = None
 
     @property
     def nodes(self) -> list[g.Node]:
         return [node for node in (self.conv, *self.steps, self.sign) if node is not None]
+
+    @property
+    def end(self) -> str:
+        return self.result or self.source
+
+    @property
+    def last_to_read(self) -> g.Node:
+        """The node at which all the chain's inputs are there. A sign reads nothing new."""
+        return self.steps[-1] if self.steps else self.nodes[0]
+
+    def then(self, step: g.Node) -> "Chain":
+        addend = self.addend
+        if isinstance(step, g.Add):
+            left, right = step.inputs
+            addend = right if left == self.end else left
+        return replace(self, steps=(*self.steps, step), addend=addend, result=step.name)
 
 
 def readers_of(graph: g.Graph) -> Readers:
@@ -55,44 +71,54 @@ def find_chains(
     graph: g.Graph, taken: set[str], can_lead: Callable[[g.Conv], bool]
 ) -> Iterator[Chain]:
     """The chains among nodes that are not `taken`. `can_lead` approves a binary convolution."""
-    readers, taken = readers_of(graph), set(taken)
-
-    def is_step(node: g.Node, addend: str | None) -> bool:
-        if isinstance(node, g.Add) and addend is None:
-            return len({graph.specs[name].shape for name in node.inputs}) == 1
-        return isinstance(node, g.Affine | g.PRelu | g.Clip)
-
-    def is_packable(node: g.Node) -> bool:
-        return (
-            isinstance(node, g.Sign)
-            and node.name != graph.output
-            and all(_is_binary(reader, graph) for reader in readers[node.name])
-        )
-
+    finder = _Finder(graph, readers_of(graph), set(taken))
+    chain: Chain | None
     for first in graph.nodes:
         spec = graph.specs[first.name]
-        if first.name in taken or len(spec.shape) != 3 or spec.channels % THREAD_CHANNELS:
+        if first.name in finder.taken or len(spec.shape) != 3 or spec.channels % THREAD_CHANNELS:
             continue
-        is_led = isinstance(first, g.Conv) and _is_binary(first, graph) and can_lead(first)
-        conv = first if is_led and isinstance(first, g.Conv) else None
-        steps: list[g.Node] = []
-        name, addend = first.name if conv else first.inputs[0], None
-        following = readers[name] if conv else [first]
-        while len(following) == 1 and (node := following[0]).name not in taken:
-            if not is_step(node, addend) or (name == graph.output and (conv or steps)):
-                break
-            if isinstance(node, g.Add):
-                addend = node.inputs[node.inputs[0] == name]
-            steps.append(node)
-            name, following = node.name, readers[node.name]
-        signs = (n for n in following if isinstance(n, g.Sign) and is_packable(n))
-        sign = next(signs, None)
-        is_read = name == graph.output or following != [sign]
-        result = name if (conv or steps) and is_read else None
-        chain = Chain(first.inputs[0], conv, tuple(steps), addend, result, sign)
-        if chain.nodes:
-            taken.update(node.name for node in chain.nodes)
+        if isinstance(first, g.Conv) and _is_binary(first, graph) and can_lead(first):
+            chain = finder.extended(Chain(first.inputs[0], conv=first, result=first.name))
+        else:
+            chain = finder.started_at(first)
+        if chain is not None:
+            finder.taken.update(node.name for node in chain.nodes)
             yield chain
+
+
+@dataclass
+class _Finder:
+    graph: g.Graph
+    readers: Readers
+    taken: set[str]
+
+    def started_at(self, node: g.Node) -> Chain | None:
+        empty = Chain(node.inputs[0])
+        if isinstance(node, g.Sign) and self._is_packable(node):
+            return replace(empty, sign=node)
+        return self.extended(empty.then(node)) if self._can_follow(empty, node) else None
+
+    def extended(self, chain: Chain) -> Chain:
+        """By each step that is alone in reading the result, and then by a sign."""
+        readers, is_output = self.readers[chain.end], chain.end == self.graph.output
+        is_private = len(readers) == 1 and not is_output
+        if is_private and self._can_follow(chain, readers[0]):
+            return self.extended(chain.then(readers[0]))
+        for reader in readers:
+            if isinstance(reader, g.Sign) and self._is_packable(reader):
+                return replace(chain, sign=reader, result=None if is_private else chain.result)
+        return chain
+
+    def _can_follow(self, chain: Chain, node: g.Node) -> bool:
+        if node.name in self.taken:
+            return False
+        if isinstance(node, g.Add) and chain.addend is None:
+            return len({self.graph.specs[name].shape for name in node.inputs}) == 1
+        return isinstance(node, g.Affine | g.PRelu | g.Clip)
+
+    def _is_packable(self, sign: g.Sign) -> bool:
+        only_binary = all(_is_binary(reader, self.graph) for reader in self.readers[sign.name])
+        return only_binary and sign.name != self.graph.output
 
 
 def _is_binary(node: g.Node, graph: g.Graph) -> bool:

@@ -73,8 +73,7 @@ class Plan:
             self._dtypes[pooled := self.stem[-1].name] = self._dtype
             yield Task(compile_stem(self.stem, self._storage), (pooled,), (graph.input,))
         fused = {*self.stem, *(node for chain in chains for node in chain.nodes)}
-        # A chain waits for its last step, whose addend may come late. Its sign can come early.
-        due = {(c.steps or c.nodes[:1])[-1]: c for c in chains}
+        due = {chain.last_to_read: chain for chain in chains}
         for node in graph.nodes:
             if node in due:
                 yield self._chain(due[node])

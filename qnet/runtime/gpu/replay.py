@@ -43,7 +43,7 @@ class Replayer:
                 default_pool(out.device).mark_used(tensor)
 
     def _record(self, x: Tensor, device: torch.device) -> Recording:
-        with _capturing:
+        with _capturing, torch.inference_mode(False), torch.no_grad():
             torch.cuda.synchronize(device)
             while len(self._recordings) >= _KEPT_SIZES:
                 del self._recordings[next(iter(self._recordings))]
