@@ -29,7 +29,7 @@ void Team::run(const std::function<void(int)>& job) {
 void Team::serve(int member) {
   for (uint64_t seen = 0;;) {
     const auto is_posted = [&] { return posts_ != seen; };
-    if (!spin(std::chrono::microseconds(100), is_posted)) {
+    if (!spin(std::chrono::microseconds(300), is_posted)) {
       std::unique_lock lock(mutex_);
       posted_.wait(lock, is_posted);
     }
