@@ -155,7 +155,7 @@ def measure(folder: Path, rounds: int) -> Figures:
         probes: list[Probe] = [
             partial(timed, ONNX, cpu_peers.onnx_runtime_float(folder, x)),
             partial(timed, OPENVINO, cpu_peers.openvino_int8(folder, x)),
-            *(own.pop((name, way)) for way in ways[:3] for name in MODELS),
+            *(own.pop((name, way)) for name in MODELS for way in ways[:3]),
         ]
         if "avx512" in isas:
             probes.append(binary_layers(paths[FLOAT_STEM], x, folder))
