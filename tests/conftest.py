@@ -13,7 +13,6 @@ from qnet.gpu.context import has_pycuda
 from qnet.gpu.kernels.convolution import FORMS
 from qnet.nn.inference import true_float32
 from qnet.ops import backend
-from qnet.runtime.cpu import instruction_sets
 from tests.helpers import force_form
 
 pytest_plugins = ["qnet.memory.fixtures"]
@@ -80,14 +79,6 @@ def conv_device(request, monkeypatch):
         return "cpu"
     force_form(monkeypatch, request.param)
     return "cuda"
-
-
-@pytest.fixture(params=["avx512", "avx512bw", "avx2", "portable"])
-def isa(request, monkeypatch):
-    if request.param not in instruction_sets():
-        pytest.skip(f"this processor lacks {request.param}")
-    monkeypatch.setenv("QNET_CPU_ISA", request.param)
-    return request.param
 
 
 @pytest.fixture(scope="session")
