@@ -53,7 +53,8 @@ def product_source(
         words, offsets = _gather_words(weight, taps, x)
         factor = grid.levels.factor
         base = int(grid.levels.base[0]) + factor * form.bias
-        tap_sums = weight.sum(axis=1, dtype=np.int64)
+        needed = weight if base or pad_value else weight[:, :0]  # Summing them all takes a while.
+        tap_sums = needed.sum(axis=1, dtype=np.int64)
         constant, excess = base * tap_sums.sum(axis=1), pad_value - base
 
     borders, outside = _border_kinds(window, x, distinguish=bool(excess))
@@ -108,8 +109,8 @@ def _gather_words(weight: Array, taps: Array, x: Layout) -> tuple[Array, Array]:
 def _pad_groups(rows: Array, groups: int, lanes: int) -> Array:
     """Groups × filters × columns, with each group's filters padded to whole vectors."""
     filters = len(rows) // groups
-    spare = round_up(filters, lanes) - filters
-    return np.pad(rows.reshape(groups, filters, -1), ((0, 0), (0, spare), (0, 0)))
+    grouped, spare = rows.reshape(groups, filters, -1), round_up(filters, lanes) - filters
+    return np.pad(grouped, ((0, 0), (0, spare), (0, 0))) if spare else grouped
 
 
 def _panels(filters: Array, panel: int) -> Array:
