@@ -35,7 +35,7 @@ Probe = Callable[[], Figures]  # takes one reading of each of its figures
 
 OPENVINO, OPENVINO_AVX2, ONNX = "OpenVINO int8", "OpenVINO int8, AVX2", "ONNX Runtime fp32"
 FLOAT_STEM, BYTE_STEM = BINARY = "Bi-Real-18, float stem", "Bi-Real-18, 8-bit stem"
-TWO_THREADS, BATCH = "2 threads", "batch 10"
+TWO_THREADS, BATCH, APART = "2 threads", "batch 10", "batch 10, 2 threads"
 
 
 def outer_layers(bits: int) -> dict[str, Any]:
@@ -75,10 +75,10 @@ def pack(name: str, calibration: torch.Tensor, folder: Path) -> Path:
 
 
 def packed(path: Path, x: Floats, way: str) -> Probe:
-    """`way` is an instruction set, or else two threads or a batch of ten on the fastest."""
+    """`way` is an instruction set, or else two threads, a batch of ten or both on the fastest."""
     with patch.dict(os.environ, QNET_CPU_ISA=way if way in instruction_sets() else ""):
-        model = qnet.load(path, threads=2 if way == TWO_THREADS else 1)
-    batch = x.repeat(10 if way == BATCH else 1, axis=0)
+        model = qnet.load(path, threads=2 if TWO_THREADS in way else 1)
+    batch = x.repeat(10 if BATCH in way else 1, axis=0)
     return partial(timed, f"{path.stem} {way}", partial(model, batch))
 
 
@@ -149,13 +149,13 @@ def measure(folder: Path, rounds: int) -> Figures:
     x, isas = calibration[:1].numpy(), instruction_sets()
     cpu_peers.write_models(calibration, folder)
     paths = {name: pack(name, calibration, folder) for name in MODELS}
-    ways = [isas[0], TWO_THREADS, BATCH, *isas[1:]]
+    ways = [isas[0], TWO_THREADS, BATCH, APART, *isas[1:]]
     own = {(name, way): packed(paths[name], x, way) for name in MODELS for way in ways}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
         probes: list[Probe] = [
             partial(timed, ONNX, cpu_peers.onnx_runtime_float(folder, x)),
             partial(timed, OPENVINO, cpu_peers.openvino_int8(folder, x)),
-            *(own.pop((name, way)) for name in MODELS for way in ways[:3]),
+            *(own.pop((name, way)) for name in MODELS for way in ways[:4]),
         ]
         if "avx512" in isas:
             probes.append(binary_layers(paths[FLOAT_STEM], x, folder))
@@ -163,7 +163,7 @@ def measure(folder: Path, rounds: int) -> Figures:
             probes.append(limited_openvino(child, folder, x))
             probes += [own.pop(key) for key in product(BINARY, ["avx2"]) if key in own]
         figures = medians(probes, rounds)
-    figures |= medians(list(own.values()), 9)  # No target depends on these.
+    figures |= medians(list(own.values()), 5)  # No target depends on these.
     return figures | medians([predict_process(path, folder) for path in paths.values()], 9)
 
 
@@ -203,7 +203,7 @@ def report(figures: Figures, ratios: list[Ratio]) -> None:
     ]
     print(table(("ratio", "measured", "target", ""), rows), end="\n\n")
 
-    lines = {f"{way}, ms": way for way in (*instruction_sets(), TWO_THREADS, BATCH)}
+    lines = {f"{way}, ms": way for way in (*instruction_sets(), TWO_THREADS, BATCH, APART)}
     lines |= {"qnet predict, s (≤ 0.5)": "s", "qnet predict, MB (≤ 100)": "MB"}
     details = [
         (line, *(f"{figures[f'{name} {key}']:.2f}" for name in MODELS))
@@ -213,6 +213,8 @@ def report(figures: Figures, ratios: list[Ratio]) -> None:
     for peer in (OPENVINO, OPENVINO_AVX2, ONNX):
         if peer in figures:
             print(f"{peer}: {figures[peer]:.2f} ms")
+    gains = (figures[f"{name} {BATCH}"] / figures[f"{name} {APART}"] for name in MODELS)
+    print("The second core's worth on samples apart:", ", ".join(f"{gain:.2f}×" for gain in gains))
     if "ceiling" in figures:
         rates = [rate for name, rate in figures.items() if name.startswith("rate of")]
         print(
@@ -222,7 +224,7 @@ def report(figures: Figures, ratios: list[Ratio]) -> None:
 
 
 def main(
-    rounds: int = 100,
+    rounds: int = 60,
     plot: Annotated[Path | None, typer.Option(help="An SVG or PNG file to draw.")] = None,
 ) -> None:
     with tempfile.TemporaryDirectory() as folder:
