@@ -37,7 +37,8 @@ def binary_conv2d(
     if x.device != weight.device:
         raise ArgumentError(f"the input is on {x.device} but the weight is on {weight.device}")
     scale, dtype = filter_scales(scale, weight), product_dtype(x, weight)
-    y: Tensor = _conv(x, weight, scale, bias, window.as_list(), groups, pad_value, dtype)
+    geometry = window.as_list()[2:]  # The weight tells the kernel's size.
+    y: Tensor = _conv(x, weight, scale, bias, geometry, groups, pad_value, dtype)
     return y
 
 
@@ -65,6 +66,10 @@ def binary_linear(
     return y.reshape(*x.shape[:-1], outputs)
 
 
+def _window(weight: Tensor, geometry: list[int]) -> Window:
+    return Window.from_list([*weight.shape[2:], *geometry])
+
+
 def _output(x: Tensor, weight: Tensor, window: Window, dtype: torch.dtype) -> Tensor:
     """An empty result, channels-last if the input is."""
     channels_last = x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
@@ -87,7 +92,7 @@ def _conv(
     pad_value: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    window = Window.from_list(geometry)
+    window = _window(weight, geometry)
     out = _output(x, weight, window, dtype)
     backend_for(x.device).binary_conv2d(x, weight, scale, bias, window, groups, pad_value, out)
     return out
@@ -96,13 +101,13 @@ def _conv(
 @_conv.register_fake
 def _(x: Tensor, weight: Tensor, *options: Any) -> Tensor:
     _scale, _bias, geometry, _groups, _pad_value, dtype = options
-    return _output(x, weight, Window.from_list(geometry), dtype)
+    return _output(x, weight, _window(weight, geometry), dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, _scale, bias, geometry, ctx.groups, ctx.pad_value, _dtype = inputs
     ctx.save_for_backward(x, weight)
-    ctx.window = Window.from_list(geometry)
+    ctx.window = _window(weight, geometry)
     ctx.has_bias = bias is not None
 
 
