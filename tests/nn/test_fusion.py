@@ -200,7 +200,7 @@ def test_autograds_other_uses(fusing_device):
         return torch.func.functional_call(unit.bn, buffers, x).pow(3).sum()
 
     assert_near(torch.func.grad(cubes)(x), torch.autograd.grad(cubes(x), x)[0], 1e-4)
-    assert "aten::batch_norm" in str(torch.jit.trace(unit.bn, x, check_trace=False).graph)
+    assert torch.jit.trace(unit.bn, x, check_trace=False).graph.findNode("aten::batch_norm")
 
 
 def test_a_layer_on_its_own(fusing_device):
