@@ -66,6 +66,8 @@ class TensorTracker(TorchDispatchMode):
         self._prune()
         if not self._made:
             return []
+        for device in {origin.device for origin in self._made.values()}:
+            _wait_for_autograd(device)
         gradients = {
             StorageWeakRef(t.grad.untyped_storage())
             for t in _reachable_tensors()
@@ -105,6 +107,16 @@ class TensorTracker(TorchDispatchMode):
             if storage.expired():
                 self._made.pop(storage, None)
         self._prune_at = 2 * len(self._made) + _PRUNE_AFTER
+
+
+def _wait_for_autograd(device: torch.device) -> None:
+    """A GPU's autograd thread may hold a pass's tensors after `backward` has returned.
+
+    It has let go of them by the time that it takes up another pass.
+    """
+    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.empty((), device=device, requires_grad=True).backward()
 
 
 @cache
