@@ -48,6 +48,24 @@ def test_muon_descends_at_a_fixed_norm():
     assert torch.cosine_similarity(weight.flatten(), target.flatten(), 0) > 0.9
 
 
+@pytest.mark.parametrize("is_binary", [True, False])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_muon_moves_each_layer_by_its_own_gradient(device, layout, is_binary):
+    shapes = (8, 4, 3, 3), (16, 4, 1, 1), (8, 4, 3, 3), (16, 4, 1, 1), (8, 8, 3, 3)
+    starts = [torch.randn(shape) * 3**n for n, shape in enumerate(shapes)]
+    weights = [nn.Parameter(w.to(device, memory_format=layout, copy=True)) for w in starts]
+    for number, weight in enumerate(weights):
+        weight.grad = torch.randn_like(weight) / 3**number
+    Muon(weights, torch.tensor(0.5, device=device), 0.8, 0.1, is_binary).step()
+    for start, weight in zip(starts, weights, strict=True):
+        matrix, update = start.flatten(1), orthogonalise(weight.grad.flatten(1).cpu())
+        step = 0.5 * update * (1 if is_binary else 0.2 * max(matrix.shape) ** 0.5)
+        moved = (matrix if is_binary else 0.95 * matrix) - step
+        scale = len(matrix) ** 0.5 / moved.norm() if is_binary else 1
+        error = weight.detach().cpu().flatten(1) / scale - moved
+        assert error.norm() < (1e-3 if device == "cpu" else 0.05) * step.norm()  # bf16 on a GPU
+
+
 def test_binary_weights_have_their_own_rate_and_biases_no_decay():
     model = nn.Sequential(QLinear(1, 1), nn.Linear(1, 1))
     for parameter in model.parameters():
