@@ -31,13 +31,13 @@ def default_preprocess(split: Split) -> Preprocess:
         side = int(np.median([min(image.shape[:2]) for image in sample]))
         pixels = np.concatenate([image.reshape(-1, 3) for image in sample])
         is_grey = bool((pixels == pixels[:, :1]).all())
-    values = pixels.reshape(-1, pixels.shape[-1])[:, : 1 if is_grey else 3]
+    planes = [pixels[..., channel].ravel() for channel in range(1 if is_grey else 3)]
     preprocess = Preprocess(
         mode="L" if is_grey else "RGB",
         resize=min(side, _PHOTO_CROP),
         crop=min(side, _PHOTO_CROP),
-        mean=tuple(values.mean(axis=0, dtype=np.float64).round(2)),
-        std=tuple(values.std(axis=0, dtype=np.float64).round(2).clip(min=1)),
+        mean=tuple(plane.mean(dtype=np.float64).round(2) for plane in planes),
+        std=tuple(plane.std(dtype=np.float64).round(2).clip(min=1) for plane in planes),
     )
     return replace(preprocess, resize=_PHOTO_RESIZE) if side > _PHOTO_CROP else preprocess
 

@@ -12,7 +12,8 @@ def read(size: int = 224, classes: int = 1000) -> Dataset:
     random = np.random.default_rng(0)
 
     def split(count: int) -> Split:
-        images = np.frombuffer(random.bytes(count * size * size * 3), np.uint8)
+        words = random.bit_generator.random_raw(count // 8 * size * size * 3)  # `bytes` is slow.
+        images = words.view(np.uint8)
         return Split(images.reshape(count, size, size, 3), random.integers(classes, size=count))
 
     splits = {"train": split(_TRAINING_IMAGES), "val": split(_VALIDATION_IMAGES)}
