@@ -1,8 +1,6 @@
 """The elementwise quantizing ops and their surrogate gradients."""
 
 from collections.abc import Callable
-from functools import wraps
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,8 +10,8 @@ from torch.library import custom_op
 from qnet.errors import ArgumentError
 from qnet.memory.debugging import is_debugging
 from qnet.memory.places import current_layer, in_layer
-from qnet.ops import reference
 from qnet.ops.backend import backend_for
+from qnet.ops.defining import gradient_op
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -59,40 +57,19 @@ def uniform_quantize(x: Tensor, step: Tensor, low: int, high: int, rounding_term
     return out
 
 
-def _gradient_op(allocate: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes an op of a function that allocates results, which its namesake in a back end fills.
-
-    Under `create_graph=True` the reference fills them, since torch can differentiate that again.
-    """
-    name = allocate.__name__.removeprefix("_")
-
-    def fill(backend: ModuleType, *arguments: Any) -> Any:
-        results = allocate(*arguments)
-        getattr(backend, name)(*arguments, *(results if isinstance(results, tuple) else [results]))
-        return results
-
-    @wraps(allocate)
-    def run(*arguments: Any) -> Any:
-        return fill(backend_for(arguments[0].device), *arguments)
-
-    op = custom_op(f"qnet::{name}", run, mutates_args=())
-    op.register_fake(allocate)
-    return lambda *given: fill(reference, *given) if torch.is_grad_enabled() else op(*given)
-
-
-@_gradient_op
+@gradient_op
 def _uniform_gradients(
     x: Tensor, grad: Tensor, step: Tensor, low: int, high: int, rounding_term: bool
 ) -> tuple[Tensor, Tensor]:
     return _output_like(x), torch.empty_like(step)
 
 
-@_gradient_op
+@gradient_op
 def _clip_gradient(x: Tensor, grad: Tensor, low: float, high: float) -> Tensor:
     return _output_like(x)
 
 
-@_gradient_op
+@gradient_op
 def _polynomial_gradient(x: Tensor, grad: Tensor) -> Tensor:
     return _output_like(x)
 

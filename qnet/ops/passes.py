@@ -3,51 +3,18 @@
 `reference` says what each computes. Tensors are NCHW in shape, and results are channels-last.
 """
 
-from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.library import custom_op
 
 from qnet.geometry import Window
 from qnet.gpu.kernels.common import wide
 from qnet.gpu.kernels.packing import packed_shape
 from qnet.ops.backend import backend_for
+from qnet.ops.defining import direct_unless_traced, pass_op
 from qnet.ops.reference.norm import has_activation
-
-
-def _direct_unless_traced(op: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
-    """torch's dispatch of a Python op takes longer than most of these kernels do."""
-
-    def call(*arguments: Any) -> Any:
-        is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
-        is_direct = not is_traced and type(arguments[0]) in (Tensor, nn.Parameter)
-        return run(*arguments) if is_direct else op(*arguments)
-
-    return call
-
-
-def _pass(inputs: Callable[..., Sequence[Any]] = lambda *all: all) -> Callable[..., Any]:
-    """Makes an op of a function that allocates its results.
-
-    The back end's function of the same name fills them, from what `inputs` makes of the arguments.
-    """
-
-    def register(allocate: Callable[..., Any]) -> Any:
-        @wraps(allocate)
-        def run(*arguments: Any) -> Any:
-            results = allocate(*arguments)
-            fill = getattr(backend_for(arguments[0].device), allocate.__name__)
-            fill(*inputs(*arguments), *(results if isinstance(results, tuple) else [results]))
-            return results
-
-        op = custom_op(f"qnet::{allocate.__name__}", run, mutates_args=())
-        op.register_fake(allocate)
-        return _direct_unless_traced(op, run)
-
-    return register
 
 
 def _images(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -60,17 +27,17 @@ def _floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=wide(like.dtype))
 
 
-@_pass()
+@pass_op()
 def pack_shifted(x: Tensor, shift: Tensor | None) -> Tensor:
     return x.new_empty(packed_shape(x.shape), dtype=torch.int64)
 
 
-@_pass(lambda bits, *_: [bits])
+@pass_op(lambda bits, *_: [bits])
 def unpack_signs(bits: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
     return _images(bits, (bits.shape[0], channels, *bits.shape[1:3]), dtype)
 
 
-@_pass(lambda *given: [*given[:4], Window.from_list(given[4]), given[5]])
+@pass_op(lambda *given: [*given[:4], Window.from_list(given[4]), given[5]])
 def packed_conv2d(
     bits: Tensor,
     weight_bits: Tensor,
@@ -84,12 +51,12 @@ def packed_conv2d(
     return _images(bits, (bits.shape[0], weight_bits.shape[0], *size), dtype)
 
 
-@_pass()
+@pass_op()
 def halve(x: Tensor) -> Tensor:
     return _images(x, (*x.shape[:2], *((side + 1) // 2 for side in x.shape[2:])))
 
 
-@_pass()
+@pass_op()
 def sign_gradients(
     x: Tensor,
     shift: Tensor | None,
@@ -101,7 +68,7 @@ def sign_gradients(
     return _images(x, x.shape), _floats(x, 0 if shift is None else x.shape[1])
 
 
-@_pass()
+@pass_op()
 def moments(y: Tensor) -> Tensor:
     return _floats(y, 2, y.shape[1])
 
@@ -112,13 +79,13 @@ def _track_moments(
     backend_for(moments.device).track_moments(moments, count, momentum, mean, variance, batches)
 
 
-track_moments = _direct_unless_traced(
+track_moments = direct_unless_traced(
     custom_op("qnet::track_moments", _track_moments, mutates_args=("mean", "variance", "batches")),
     _track_moments,
 )
 
 
-@_pass()
+@pass_op()
 def normalize(
     y: Tensor,
     shortcut: Tensor | None,
@@ -130,7 +97,7 @@ def normalize(
     return _images(y, y.shape)
 
 
-@_pass()
+@pass_op()
 def activation_gradients(
     grad: Tensor,
     y: Tensor,
@@ -144,14 +111,14 @@ def activation_gradients(
     return inner, _floats(y, len(vectors), y.shape[1])
 
 
-@_pass()
+@pass_op()
 def norm_gradient(
     grad: Tensor, y: Tensor, moments: Tensor, weight: Tensor, sums: Tensor, eps: float
 ) -> Tensor:
     return _images(y, y.shape)
 
 
-@_pass(lambda *given: given[:3])
+@pass_op(lambda *given: given[:3])
 def stem_pool(
     x: Tensor, weight: Tensor, norm_weight: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -159,7 +126,7 @@ def stem_pool(
     return _images(x, shape, dtype), _images(x, shape, torch.uint8), _floats(weight, 2, shape[1])
 
 
-@_pass()
+@pass_op()
 def stem_gradient(
     x: Tensor,
     weight: Tensor,
