@@ -45,15 +45,12 @@ def normalize(
 
 def learns_by_batch(norm: Any, channels: int) -> bool:
     """Whether it is training, with the default options and its tensors in float32."""
-    tensors = norm.weight, norm.bias, norm.running_mean, norm.running_var
     return (
         norm.training
         and norm.track_running_stats
         and norm.num_batches_tracked is not None
         and isinstance(norm.momentum, float)
-        and all(
-            t is not None and t.dtype == torch.float32 and t.shape == (channels,) for t in tensors
-        )
+        and _has_float32_vectors(norm, channels)
     )
 
 
@@ -64,7 +61,20 @@ def track(norm: Any, moments: Tensor, count: int) -> None:
 
 
 def _suits(norm: nn.Module, y: Tensor) -> bool:
-    return suits_rows(y) and y.numel() > y.shape[1] and learns_by_batch(norm, y.shape[1])
+    if not suits_rows(y):
+        return False
+    if norm.training:
+        return y.numel() > y.shape[1] and learns_by_batch(norm, y.shape[1])
+    # As for a teacher. Evaluation in float32 keeps torch's rounding, which conversion follows.
+    is_rough = y.dtype != torch.float32 and not torch.is_grad_enabled()
+    return is_rough and _has_float32_vectors(norm, y.shape[1])
+
+
+def _has_float32_vectors(norm: Any, channels: int) -> bool:
+    tensors = norm.weight, norm.bias, norm.running_mean, norm.running_var
+    return all(
+        t is not None and t.dtype == torch.float32 and t.shape == (channels,) for t in tensors
+    )
 
 
 def _is_known(act: Any, channels: int) -> bool:
@@ -82,6 +92,9 @@ def _fused(
     norm: Any, y: Tensor, addend: Tensor | None, act: nn.Module | None, origin: Origin | None
 ) -> Tensor:
     vectors, relu = [norm.weight, norm.bias, *_vectors(act)], isinstance(act, nn.ReLU)
+    if not norm.training:
+        running = torch.stack([norm.running_mean, norm.running_var])
+        return passes.normalize(y, addend, running, vectors, norm.eps, relu)
     out, moments = Normalize.apply(y, addend, origin, norm.eps, relu, *vectors)
     track(norm, moments, y.numel() // y.shape[1])
     return out

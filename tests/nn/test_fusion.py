@@ -120,6 +120,26 @@ def test_a_unit_under_autocast(fusing_device, block, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("block", "bits", "norms"), [("react", 1, 1), ("basic", 32, 2)])
+def test_running_statistics_fuse_in_16_bits_without_gradients(
+    fusing_device, block, bits, norms, dtype
+):
+    unit = network(fusing_device, block, weight_bits=bits, act_bits=bits).stage2[1].eval()
+    x, before = batch(fusing_device, 8, 16, 7, 6), copy.deepcopy(unit.state_dict())
+    with Calls() as calls:
+        with torch.no_grad():
+            expected = unit(x)
+        with torch.autocast(fusing_device, dtype):
+            assert unit(x.to(dtype)).requires_grad
+            assert "normalize" not in calls.counts
+            with torch.no_grad():
+                actual = unit(x.to(dtype))
+    assert calls.counts["normalize"] == norms
+    assert_near(actual, expected, torch.finfo(dtype).eps, "output")
+    torch.testing.assert_close(unit.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("block", ["bireal", "basic"])
 def test_the_stem(fusing_device, block, dtype):
     """A ReLU sees the rounded winner, so a few gradients near 0 fall on its other side."""
