@@ -80,6 +80,8 @@ class ModelConfig(Section):
     init: PathText | None = None
     """Weights to start from: a checkpoint, a torchvision or timm ResNet file, or a Hugging Face
     name."""
+    inherit: bool = True
+    """Whether a stage starts from the weights of the one before. Without, they are new."""
     factory: Annotated[str, Field(pattern=r"^.+:\w+$")] | None = None
     """`file.py:function` or `module:function` that builds the model, in place of a ResNet."""
     args: dict[str, JsonValue] = {}

@@ -1,7 +1,9 @@
 """Setting up each stage of a run: its model, the weights that it starts from, and its teacher."""
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -66,6 +68,9 @@ class Recipe:
         # A mistake in a late stage shows now, not after the earlier ones have trained.
         self.models = {name: self._build(stage) for name, stage in self.stages.items()}
         self.teachers = {name: self._outside_teacher(name) for name in self.stages}
+        self._parents = {b: a for a, b in pairwise(self.stages) if self.stages[b].model.inherit}
+        for name, parent in self._parents.items():
+            self._check_inheritance(name, parent)
 
     def trainers(self, run: RunFolder) -> Iterator[tuple[Trainer, RunFolder]]:
         """Each remaining stage's trainer, which must have run before the next is asked for."""
@@ -74,17 +79,19 @@ class Recipe:
         for name, config in self.stages.items():
             folder, stage = self._folder(run, name), f" stage {name}" if name else ""
             self.ranks.say(f"Training{stage} in {folder.path} on {backend}{ranks}")
-            teacher, earlier = self.teachers.pop(name), config.train.distill.teacher
-            if teacher is None and earlier is not None:
-                source = Source.of(self._last(run, earlier), f"stage {earlier}")
-                teacher = Teacher(source, config.train.distill, self.task, self.modules)
+            teacher, distill = self.teachers.pop(name), config.train.distill
+            if teacher is None and distill.teacher is not None:
+                source = self._result(run, distill.teacher)
+                teacher = Teacher(source, distill, self.task, self.modules)
+            if name in self._parents:
+                start = self._result(run, self._parents[name])
             trainer = self.trainer(name, start, teacher, self.ranks.say)
             if self._resumed is not None:
                 trainer.restore(self._resumed)
                 self._resumed = None
                 self.ranks.say(f"Resuming after step {trainer.progress.step:,}")
             yield trainer, folder
-            start = Source.of(self._last(run, name), f"stage {name}") if self.models else None
+            start = None
 
     def trainer(
         self, name: str, start: Source | None, teacher: Teacher | None, show: Callable[[str], None]
@@ -111,6 +118,9 @@ class Recipe:
     def _last(self, run: RunFolder, name: str) -> Checkpoint:
         return self.ranks.from_leader(partial(Checkpoint.load, self._folder(run, name).last))
 
+    def _result(self, run: RunFolder, name: str) -> Source:
+        return Source.of(self._last(run, name), f"stage {name}")
+
     def _checkpoints(self, run: RunFolder) -> dict[str, Checkpoint]:
         begun = (n for n in self._names if self.ranks.from_leader(self._folder(run, n).last.exists))
         return {name: self._last(run, name) for name in begun}
@@ -123,6 +133,18 @@ class Recipe:
         if self._own_model is not None or config.model.factory:
             check_model(model, task)
         return model
+
+    def _check_inheritance(self, name: str, parent: str) -> None:
+        if self.stages[name].model == self.stages[parent].model:
+            return
+        untrained = Source(parent, self.models[parent].state_dict(), None)
+        try:
+            adopt(copy.deepcopy(self.models[name]), untrained, self.task.classes)
+        except ConfigError:
+            raise ConfigError(
+                f"stage {name} cannot start from the weights of {parent}, which is another "
+                f"network. For new weights, set stages.{name}.model.inherit=false"
+            ) from None
 
     def _outside_teacher(self, name: str) -> Teacher | None:
         distill, names = self.stages[name].train.distill, self._names

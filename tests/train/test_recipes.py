@@ -149,6 +149,13 @@ def test_stages_hand_on_their_weights_and_resume(tmp_path):
     torch.testing.assert_close(again.model.state_dict(), result.model.state_dict(), rtol=0, atol=0)
 
 
+def test_a_stage_with_new_weights_learns_from_another_network():
+    student = "stages.second.model.inherit=false", "stages.second.optimizer.lr=1e-12"
+    result = fit(*STAGES, "stages.first.model.block=basic", *student)
+    untrained = fit("optimizer.lr=1e-12").model
+    torch.testing.assert_close(result.model.stem.conv.weight, untrained.stem.conv.weight)
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -156,6 +163,7 @@ def test_stages_hand_on_their_weights_and_resume(tmp_path):
         ("stages.second.train.epoch=3", "Did you mean 'epochs'"),
         ("stages.second.data.size=9", "cannot set data"),
         ("stages.first.train.distill.teacher=second", "not earlier"),
+        ("stages.first.model.block=basic", "set stages.second.model.inherit=false"),
     ],
 )
 def test_a_mistake_in_any_stage_shows_before_training(tmp_path, override, message):
