@@ -1,12 +1,24 @@
-# The same network, trained for longer on harder images.
+# The same network, trained for longer on harder images, and taught by a float ResNet-18.
 extends: cifar10_resnet18
 data:
   augment:
     trivial: true
-    mild_epochs: 15
+    cutout: 8
+    mild_epochs: 10
 train:
-  epochs: 300
+  epochs: 380
+  label_smoothing: 0.0
   eval_every: 50
 optimizer:
+  lr: 0.01
   binary:
-    lr: 0.05
+    lr: 0.035
+stages:
+  teacher:
+    model: {block: basic, weight_bits: 32, act_bits: 32}
+    train: {epochs: 80}
+    optimizer: {lr: 0.02}
+  student:
+    model: {inherit: false}
+    train:
+      distill: {teacher: teacher, temperature: 2}
