@@ -125,6 +125,7 @@ def test_running_statistics_fuse_in_16_bits_without_gradients(
     fusing_device, block, bits, norms, dtype
 ):
     unit = network(fusing_device, block, weight_bits=bits, act_bits=bits).stage2[1].eval()
+    unit.bfloat16().float()  # A shift that is rounded only under autocast could flip a sign.
     x, before = batch(fusing_device, 8, 16, 7, 6), copy.deepcopy(unit.state_dict())
     with Calls() as calls:
         with torch.no_grad():
