@@ -6,7 +6,7 @@ data:
     cutout: 8
     mild_epochs: 10
 train:
-  epochs: 380
+  epochs: 270
   label_smoothing: 0.0
   eval_every: 50
 optimizer:
