@@ -66,11 +66,13 @@ def overhead(batch: int = 256, rounds: int = 30, steps: int = 5) -> None:
     ) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=pool.device)
 
+    untracked = patch.multiple(MemoryPool, empty=from_torch, workspace=from_torch)
+
     def timer(take_step: Callable[..., object], tracked: bool) -> Callable[[], float]:
         watch = MemoryWatch("warn" if tracked else "off", device)
 
         def milliseconds() -> float:
-            with nullcontext() if tracked else patch.object(MemoryPool, "empty", from_torch):
+            with nullcontext() if tracked else untracked:
                 start = time.perf_counter()
                 for _ in range(steps):
                     take_step(x, labels)

@@ -9,7 +9,7 @@ import torch
 from qnet.errors import DeviceError
 from qnet.gpu.captures import beside_captures, capture_of, has_died
 from qnet.gpu.context import activated, driver, stream_handle
-from qnet.memory.backend import Allocation, Fence, Queue, Span
+from qnet.memory.backend import DEFAULT_QUEUE, Allocation, Fence, Queue, Span
 
 _inherited: list[Allocation] = []  # A forked child cannot use CUDA, not even to free.
 
@@ -42,7 +42,7 @@ class DeviceBackend:
         if os.getpid() != self._process:
             raise DeviceError("a forked process cannot use the GPU. Start it with `spawn`")
         if (stream := stream_handle(self.device)) == 0:
-            return Queue()
+            return DEFAULT_QUEUE
         with activated(self.device):
             return Queue(stream, capture_of(stream))
 

@@ -16,7 +16,7 @@ from qnet.gpu.captures import beside_captures
 from qnet.gpu.compiler import compile_source
 from qnet.gpu.context import activated, architecture, driver, launch_stream
 from qnet.gpu.parameters import Parameter, check_declared, check_signature, struct_format
-from qnet.memory.blocks import note_use
+from qnet.memory.blocks import note_use, side_leases
 from qnet.memory.debugging import is_debugging
 from qnet.memory.launches import describe_launch, guarded_launch, refuse_capture
 
@@ -119,7 +119,8 @@ class Kernel:
                 raise
             context = describe_launch(self.name, self._named(values))
             raise faults.fault(f"{first_line(error)}\nat {context}") from error
-        note_use(tensors)
+        if stream is not None or side_leases:
+            note_use(tensors)
 
     def _check_against(self, signatures: Mapping[str, Sequence[str]]) -> None:
         if self.name not in signatures:

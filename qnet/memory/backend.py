@@ -21,6 +21,9 @@ class Queue(NamedTuple):
     capture: int | None = None  # which CUDA graph is being recorded
 
 
+DEFAULT_QUEUE = Queue()
+
+
 class Allocation(NamedTuple):
     address: int
     handle: Any
@@ -74,7 +77,7 @@ class HostBackend:
         """NumPy frees the array with its last reference."""
 
     def current_queue(self) -> Queue:
-        return Queue()
+        return DEFAULT_QUEUE
 
     def fence(self, queue: Queue) -> Fence:
         return lambda: True

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from qnet.memory.backend import Backend, Fence, Queue
+from qnet.memory.backend import Backend, Fence, Queue, Span
 
 GUARD_BYTES = 4096
 
@@ -33,6 +33,8 @@ class Kind(NamedTuple):
 
 _by_address: weakref.WeakValueDictionary[int, "Block"] = weakref.WeakValueDictionary()
 _in_graphs: dict[tuple[int, "Block"], Fence] = {}  # A graph can outlive tensors and pools.
+# Live blocks of other queues than the default. Without any, work on that one needs no `note_use`.
+side_leases: weakref.WeakSet[Span] = weakref.WeakSet()
 
 
 class Block:

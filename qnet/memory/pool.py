@@ -11,18 +11,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
+from types import FrameType
 
 import torch
 from torch import Tensor
 
 from qnet.errors import ArgumentError, DeviceError, QNetError
 from qnet.memory import guards
-from qnet.memory.backend import Span, backend_for
-from qnet.memory.blocks import Block, Holder, Kind, block_of, note_use
+from qnet.memory.backend import DEFAULT_QUEUE, Span, backend_for
+from qnet.memory.blocks import Block, Holder, Kind, block_of, note_use, side_leases
 from qnet.memory.cache import Cache
 from qnet.memory.debugging import is_debugging, is_switched_on
 from qnet.memory.places import current_layer, line_of
 from qnet.memory.usage import PoolStats, Usage
+from qnet.memory.workspaces import Workspaces
 from qnet.text import format_bytes
 
 NO_CAPTURE_IN_DEBUG = "debug mode waits for the GPU, so it cannot run inside a CUDA graph capture"
@@ -42,6 +44,8 @@ class _Lease(Span):
     def __init__(self, block: Block, returned: deque[Block]) -> None:
         super().__init__(block.address, block.holder.nbytes)
         self._block, self._returned = block, returned
+        if block.kind.queue != DEFAULT_QUEUE:
+            side_leases.add(self)
 
     def __del__(self) -> None:
         # The garbage collector can get here from inside the pool, so this takes no lock.
@@ -71,18 +75,35 @@ class MemoryPool:
         self._lock = threading.RLock()
         self._returned: deque[Block] = deque()
         self._live: dict[Block, None] = {}  # an ordered set
-        self._cache, self._usage = Cache(), Usage()
+        self._cache, self._usage, self._workspaces = Cache(), Usage(), Workspaces()
         every_pool.add(self)
 
     def empty(
         self, shape: int | Sequence[int], dtype: torch.dtype = torch.float32, *, tag: str = ""
     ) -> Tensor:
         """An uninitialised, contiguous tensor. `tag`, by default the layer, names it in reports."""
-        sizes = _checked(shape, dtype)
+        return self._empty(_checked(shape, dtype), dtype, tag, sys._getframe(1))
+
+    def workspace(self, shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        """As `empty`, but quicker. This thread's next workspace may be the same memory."""
+        sizes, is_plain = _checked(shape, dtype), not (self.debug or is_debugging())
+        if not (is_plain and self.is_caching and self._backend.current_queue() == DEFAULT_QUEUE):
+            return self._empty(sizes, dtype, "", sys._getframe(1))
+        if (tensor := self._workspaces.find(sizes, dtype)) is None:
+            if (tensor := self._empty(sizes, dtype, "", sys._getframe(1))).numel():
+                self._workspaces.keep(tensor)
+        else:
+            with self._lock:
+                self._usage.shared(current_layer(), tensor.nbytes)
+        return tensor
+
+    def _empty(
+        self, sizes: tuple[int, ...], dtype: torch.dtype, tag: str, caller: FrameType
+    ) -> Tensor:
         nbytes = math.prod(sizes) * dtype.itemsize
         if nbytes == 0:
             return torch.empty(sizes, dtype=dtype, device=self.device)
-        holder = Holder(next(_serials), nbytes, tag or current_layer(), line_of(sys._getframe(1)))
+        holder = Holder(next(_serials), nbytes, tag or current_layer(), line_of(caller))
         size = _size_class(nbytes) if self.is_caching else nbytes
         kind = Kind(self._backend.current_queue(), size, self.debug or is_debugging())
         if kind.is_guarded and kind.queue.capture is not None:
@@ -104,36 +125,36 @@ class MemoryPool:
 
     def stats(self) -> PoolStats:
         with self._lock:
-            self._collect()
+            self._settle()
             return replace(self._usage.total)
 
     def stats_by_tag(self) -> dict[str, PoolStats]:
         with self._lock:
-            self._collect()
+            self._settle()
             return self._usage.by_tag()
 
     def report(self) -> str:
         """The figures as a table."""
         with self._lock:
-            self._collect()
+            self._settle()
             limit = "" if self.limit is None else f", limit {format_bytes(int(self.limit))}"
             return f"Pool on {self.device}{limit}\n{self._usage.report()}"
 
     def holders(self) -> list[Holder]:
         """The live blocks, oldest first."""
         with self._lock:
-            self._collect()
+            self._settle()
             return [block.holder for block in self._live]
 
     def released_blocks(self) -> list[Block]:
         with self._lock:
-            self._collect()
+            self._settle()
             return list(self._cache)
 
     def check(self) -> None:
         """Raise `CorruptionError` if a guard band or a released block has been written to."""
         with self._lock:
-            self._collect()
+            self._settle()
             guards.check([*self._live, *self._cache])
 
     def trim(self) -> None:
@@ -141,11 +162,16 @@ class MemoryPool:
         if self._backend.current_queue().capture is not None:
             return  # Freeing waits for the device, which a capture forbids.
         with self._lock:
-            self._collect()
+            self._settle()
             if self._cache.has_waiting:
                 self._backend.synchronize()
             self._cache.end_quarantine()
             self._shrink(0)
+
+    def _settle(self) -> None:
+        """Release the idle workspaces too, so that nobody sees them as live. Needs the lock."""
+        self._workspaces.clear()
+        self._collect()
 
     def _collect(self) -> None:
         """Take in every release so far. Needs the lock."""

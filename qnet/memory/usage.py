@@ -45,6 +45,13 @@ class Usage:
             stats.live_bytes += block.holder.nbytes
             stats.peak_bytes = max(stats.peak_bytes, stats.live_bytes)
 
+    def shared(self, tag: str, nbytes: int) -> None:
+        """A request that a workspace met. Its block counts towards the tag that took it."""
+        stats = self._by_tag[tag]
+        stats.peak_bytes = max(stats.peak_bytes, nbytes)
+        stats.requests += 1
+        self.total.requests += 1
+
     def released(self, block: Block) -> None:
         for stats in self._accounts(block):
             stats.live_blocks -= 1

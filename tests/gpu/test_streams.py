@@ -70,6 +70,33 @@ def test_a_block_waits_for_work_on_another_stream(user):
     assert address in (other.data_ptr(), pool.empty(32, torch.int32).data_ptr())
 
 
+def test_a_side_streams_block_waits_for_a_kernel_on_the_default_stream():
+    pool, side = MemoryPool(), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        x = pool.empty(32, torch.int32)
+        fill(x.fill_(0), 0)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(LONG)
+    fill(x, 1)
+    with torch.cuda.stream(side):
+        address = x.data_ptr()
+        del x
+        other = pool.empty(32, torch.int32).fill_(2)
+    torch.cuda.synchronize()
+    assert other.data_ptr() != address
+    assert other.unique().tolist() == [2]
+
+
+def test_streams_and_graphs_share_no_workspace():
+    pool, graph = MemoryPool(), torch.cuda.CUDAGraph()
+    fill(kept := pool.workspace(32, torch.int32), 0)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        beside = pool.workspace(32, torch.int32)
+    with torch.cuda.graph(graph):
+        fill(captured := pool.workspace(32, torch.int32), 1)
+    assert len({kept.data_ptr(), beside.data_ptr(), captured.data_ptr()}) == 3
+
+
 def test_a_graph_keeps_its_blocks_for_just_as_long_as_it_lives():
     pool, graph = MemoryPool(), torch.cuda.CUDAGraph()
     earlier = pool.empty(32, torch.int32)

@@ -85,13 +85,15 @@ def laid_out_like(x: Tensor, model: Tensor) -> Tensor:
     return torch.empty_like(model).copy_(x)
 
 
-def scratch(device: torch.device, *counts: int) -> Sequence[Tensor]:
+def scratch(device: torch.device, *counts: int, is_brief: bool = False) -> Sequence[Tensor]:
     """Buffers of so many 64-bit words, each aligned and perhaps a little longer.
 
-    They share one block, which is quicker, unless a check needs to see where each ends.
+    They share one block, which is quicker, unless a check needs to see where each ends. Brief
+    ones are the pool's workspace.
     """
     pool = default_pool(device)
     if is_debugging() or not pool.is_caching:
         return [pool.empty(count, torch.int64) for count in counts]
     sizes = [ceil_div(count, _LINE_WORDS) * _LINE_WORDS for count in counts]
-    return pool.empty(sum(sizes), torch.int64).split_with_sizes(sizes)
+    take = pool.workspace if is_brief else pool.empty
+    return take(sum(sizes), torch.int64).split_with_sizes(sizes)

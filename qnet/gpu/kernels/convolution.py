@@ -79,7 +79,8 @@ def packed_conv2d(
 ) -> None:
     size = bits.shape[1], bits.shape[2]
     conv = _choose(size, channels, scale, None, window, 1, pad_value, out)
-    prepared = conv.prepare(aligned(weight_bits.contiguous()))
+    buffers = scratch(out.device, *conv.prepared_words, is_brief=True)
+    prepared = conv.prepare(aligned(weight_bits.contiguous()), buffers)
     conv.run(aligned(bits.contiguous()), prepared, _wide(scale, out), None, out)
 
 

@@ -47,8 +47,8 @@ class Rows:
         self._blocks = tiles, min(room, ceil_div(self.count, _FEWEST_ROWS * THREADS // lanes))
 
     def partials(self, sums: int) -> Tensor:
-        """Room for each block's part of so many sums a channel."""
-        return default_pool(self.device).empty((self._blocks[1], sums, self.channels))
+        """Room for each block's part of so many sums a channel, until the next workspace."""
+        return default_pool(self.device).workspace((self._blocks[1], sums, self.channels))
 
     def launch(self, kernel: Kernel, *values: Any) -> None:
         kernel(self.count, self.channels, *values, blocks=self._blocks, threads=self._threads)

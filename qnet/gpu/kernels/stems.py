@@ -99,7 +99,7 @@ def stem_pool(
     x: Tensor, weight: Tensor, norm_weight: Tensor, out: Tensor, places: Tensor, moments: Tensor
 ) -> None:
     launch = _Launch("stem_pool", x, weight, out)
-    partials = default_pool(x.device).empty((launch.parts, *moments.shape))
+    partials = default_pool(x.device).workspace((launch.parts, *moments.shape))
     launch(out, places, partials, *launch.operands, vector(norm_weight))
     height, width = CONVOLUTION.output_size(*x.shape[2:])
     finish_moments(partials, len(x) * height * width, None, moments)
@@ -117,7 +117,7 @@ def stem_gradient(
     out: Tensor,
 ) -> None:
     launch = _Launch("stem_gradient", x, weight, grad)
-    partials = default_pool(x.device).empty((launch.parts, len(weight), 7, 8, _MOST_CHANNELS))
+    partials = default_pool(x.device).workspace((launch.parts, len(weight), 7, 8, _MOST_CHANNELS))
     pooled = channels_last(grad), channels_last(places)
     norm = vector(moments), eps, vector(norm_weight), vector(sums)
     launch(partials, *launch.operands, *pooled, *norm)
