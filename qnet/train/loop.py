@@ -51,7 +51,7 @@ class Trainer:
         self.answers: Answers | None = None  # of the latest evaluation
 
         step = Step(model, self.config, ranks, teacher, is_users)
-        self._optimizers = step.optimizers
+        self._eager_step, self._optimizers = step, step.optimizers
         self._step = GraphedStep(step) if step.is_capturable else step
         self._saver = Saver(blank, model, step.optimizers, task, ranks)
         self._meter, self._pacer, self._signals = Meter(ranks), Pacer(ranks.device), Signals()
@@ -68,7 +68,12 @@ class Trainer:
         self._folder, steps = folder, range(self.progress.step, self.total_steps)
         if self.ranks.is_leader:
             self._monitor = Monitor(folder.tensorboard, self.config, self.model, self.task, steps)
-        with self._signals, self._monitor, closing(self.batches.of(steps)) as batches:
+        with (
+            self._signals,
+            self._monitor,
+            closing(self._eager_step),
+            closing(self.batches.of(steps)) as batches,
+        ):
             try:
                 while self.progress.epoch < self.config.train.epochs:
                     self._train_epoch(batches)

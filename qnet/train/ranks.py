@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -18,6 +17,7 @@ from qnet.text import say
 
 T = TypeVar("T")
 _PATIENCE = timedelta(hours=6)  # The other ranks wait while the first packs and verifies.
+_host_groups: dict[object, Any] = {}  # by world
 
 
 def is_leader() -> bool:
@@ -30,11 +30,17 @@ class Ranks:
     device: torch.device
     rank: int = 0
     size: int = 1
-    group: Any = None  # on the host, so that agreeing never waits for a GPU
+    is_distributed: bool = False
 
     @property
-    def is_distributed(self) -> bool:
-        return self.group is not None
+    def group(self) -> Any:
+        """On the host, so that agreeing never waits for a GPU. Do not keep it: see `_leave`."""
+        return _host_groups[dist.group.WORLD] if self.is_distributed else None
+
+    @property
+    def device_group(self) -> Any:
+        """For the model's tensors. torch may keep the world for ever, so a CPU leaves it idle."""
+        return self.group if self.device.type == "cpu" else None
 
     @property
     def is_leader(self) -> bool:
@@ -84,7 +90,7 @@ class Ranks:
 
     def copy_from_leader(self, tensor: Tensor) -> None:
         if self.is_distributed:
-            dist.broadcast(tensor, 0)
+            dist.broadcast(tensor, 0, self.device_group)
 
 
 def join_ranks(device_name: str) -> Ranks:
@@ -101,12 +107,20 @@ def join_ranks(device_name: str) -> Ranks:
     if not _is_initialised():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    return Ranks(device, dist.get_rank(), dist.get_world_size(), _host_group(dist.group.WORLD))
+    if dist.group.WORLD not in _host_groups:
+        _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    return Ranks(device, dist.get_rank(), dist.get_world_size(), is_distributed=True)
 
 
-@cache
-def _host_group(world: object) -> Any:
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+@atexit.register
+def _leave() -> None:
+    """A Gloo thread that lets go of a tensor while Python finalises aborts the process.
+
+    Destroying a group does not end its threads. Only dropping the last reference to it does.
+    """
+    if _is_initialised() and dist.group.WORLD in _host_groups:
+        dist.destroy_process_group(_host_groups[dist.group.WORLD])
+    _host_groups.clear()
 
 
 def _is_initialised() -> bool:

@@ -58,6 +58,10 @@ class Step:
         self.optimizers.step()
         return torch.stack(figures).sum(0)
 
+    def close(self) -> None:
+        """Let go of the ranks' group, even if a traceback keeps this step."""
+        self._parallel = None
+
     @property
     def is_capturable(self) -> bool:
         return (
@@ -90,7 +94,9 @@ class Step:
                 self.model(x)
                 for buffer, before in buffers:
                     buffer.copy_(before)
-        return DistributedDataParallel(self.model, find_unused_parameters=self._is_users)
+        return DistributedDataParallel(
+            self.model, process_group=self.ranks.device_group, find_unused_parameters=self._is_users
+        )
 
 
 class GraphedStep:

@@ -29,7 +29,17 @@ COMMAND = ["train", "digits", *SHALLOW, "model.act_bits=2"]
 OPTIONS = [*SHALLOW, "model.act_bits=4", "model.weight_quantizer=xnor", "data.holdout=101"]
 OPTIONS += ["train.accumulate=2", "data.per_class=90"]
 SCRIPT = f"""
-    import os, runpy, signal, sys, torch, qnet
+    import atexit, os, pathlib, runpy, signal, sys
+
+    def gloo_workers():
+        names = pathlib.Path("/proc/self/task").glob("*/comm")
+        return sum("gloo_runloop" in name.read_text() for name in names)
+
+    @atexit.register  # first, so that it runs last
+    def report_workers():
+        pathlib.Path(f"{{rank}}.json").write_text(str([workers_of_world, gloo_workers()]))
+
+    import torch, qnet
     from qnet.data import split
     from qnet.train.loop import Trainer
 
@@ -39,6 +49,9 @@ SCRIPT = f"""
     except SystemExit as stop:
         assert not stop.code, stop.code
     torch.distributed.barrier()
+    workers_of_world = gloo_workers() // 2  # The other half are those of qnet's own group.
+    world_uses = torch.distributed.group.WORLD._get_sequence_number_for_group
+    uses_before = world_uses()
     rank, take_step = os.environ["RANK"], Trainer.take_step
     if rank == "0":
         print("END OF THE COMMAND", file=sys.stderr)
@@ -74,7 +87,8 @@ SCRIPT = f"""
         qnet.fit("digits", model, Spoilt(torch.randn(50, 4), torch.arange(50) % 2), overrides=[
             "run.dir=spoilt", "run.device=cpu", "train.batch_size=4", "data.augment.cutout=0"])
     except qnet.QNetError as error:
-        print(error)
+        print(kept := error)  # Its traceback keeps the trainer alive.
+    assert world_uses() == uses_before
     torch.save([run.model.state_dict() for run in (whole, resumed)], f"{{rank}}.pt")
 """
 
@@ -98,6 +112,11 @@ def test_two_ranks_report_once_end_alike_stop_together_and_score_like_one(qnet_c
     assert any(name.endswith("log_step") for name in whole)
     for state in (other, resumed, Checkpoint.load("whole/last.pt").weights):
         torch.testing.assert_close(state, whole, rtol=0, atol=0)
+
+    for rank in range(2):  # A worker that has had tensors could abort the process at its exit.
+        idle, left = json.loads(Path(f"{rank}.json").read_text())
+        assert idle > 0
+        assert left <= idle
 
     metrics = json.loads(Path("whole/metrics.json").read_text())
     alone = qnet_command("train", "whole/config.yaml", "--resume").out
