@@ -2,12 +2,12 @@
 
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from qnet.data.split import Split, Stored
+from qnet.data.split import Skipped, Split, Stored
 from qnet.errors import DataError
 from qnet.text import listing
 
@@ -19,11 +19,24 @@ Images = np.ndarray | Stored
 
 @dataclass(frozen=True)
 class Dataset:
+    """Labelled images, as a reader found them.
+
+    Attributes:
+        classes: The class names, in the order of the labels.
+        splits: Some of train, val and test, or else `WHOLE`.
+        description: What the reader chose, such as the columns or the folders, in a few words.
+        unreadable: For each split, the pictures that it lacks because of their file format.
+    """
+
     classes: tuple[str, ...]
-    splits: Mapping[str, Split]  # some of train, val and test, or else `WHOLE`
+    splits: Mapping[str, Split]
+    description: str = ""
+    unreadable: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @classmethod
-    def from_labels(cls, labelled: Mapping[str, tuple[Images, Any]]) -> "Dataset":
+    def from_labels(
+        cls, labelled: Mapping[str, tuple[Images, Any]], description: str = ""
+    ) -> "Dataset":
         """From each split's images and their labels, which are names or whole numbers."""
         found = {name: np.unique(y, return_inverse=True) for name, (_, y) in labelled.items()}
         names = {name: [_composed(str(label)) for label in own] for name, (own, _) in found.items()}
@@ -40,18 +53,26 @@ class Dataset:
             split: Split(images, np.array([positions[n] for n in names[split]])[found[split][1]])
             for split, (images, _) in labelled.items()
         }
-        return cls(tuple(classes), splits)
+        return cls(tuple(classes), splits, description)
 
     @property
     def evaluation_name(self) -> str:
         return next(name for name in _FOR_EVALUATION if name in self.splits)
 
-    def split_for(self, classes: Sequence[str] | None, name: str | None = None) -> Split:
+    def split_for(
+        self, classes: Sequence[str] | None, name: str | None = None, skipped: Skipped | None = None
+    ) -> Split:
         """A split, by default the one to evaluate on, labelled by position in a model's `classes`.
 
         Classes match by name. Numbers that are no class's name are taken as positions.
+
+        Args:
+            classes: The model's class names, if it has any.
+            name: The split.
+            skipped: Collects the images that cannot be read. Without it, they are errors.
         """
-        if (split := self.splits.get(name or self.evaluation_name)) is None:
+        name = name or self.evaluation_name
+        if (split := self.splits.get(name)) is None:
             raise DataError(f"the data has no {name!r} split, only {', '.join(self.splits)}")
         classes = None if classes is None else list(map(_composed, classes))
         present = [self.classes[label] for label in np.unique(split.labels)]
@@ -65,7 +86,10 @@ class Dataset:
                 f"The model's are {listing(classes or [], 5)}"
             )
         positions = np.array([known.get(n, -1) for n in self.classes])
-        return replace(split, labels=positions[split.labels])
+        split = replace(split, labels=positions[split.labels], skipped=skipped)
+        for path in self.unreadable.get(name, ()):
+            split.reject(f"{path} is in a format that cannot be read. Convert it to JPEG or PNG")
+        return split
 
 
 def _composed(name: str) -> str:
