@@ -80,7 +80,9 @@ class Split:
 
     def loaded(self, preprocess: Preprocess | None) -> "Split":
         """In one array, resized and cropped. Without `preprocess` the samples stay as they are."""
-        if self.is_fitted or (preprocess and preprocess.fits(self.images)):
+        if self.is_fitted or (
+            preprocess and preprocess.fits(self.images) and self.images.dtype == np.uint8
+        ):
             return self
         images, kept = None, list[int]()
         attempt = partial(self.attempt, preprocess.fit if preprocess else np.asarray)

@@ -17,9 +17,11 @@ from qnet.graph.node import NODE_TYPES, Node, require
 from qnet.graph.schema import Tensors, decode, encode
 from qnet.images import Preprocess
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PARAMS_MAGIC = (0x112).to_bytes(16, "little")
 _ENTRY = "qnet"
+_CHECKSUM, _CHECKSUM_BYTES = "checksum", 32  # the tensor that holds the SHA-256
+_DAMAGED = "the checksum is wrong: the file is damaged"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class _Header:
 
 
 def serialize(graph: Graph) -> bytes:
+    """Return the bytes of the graph's `.qnet` file."""
     tensors: Tensors = {}
     document = {
         "format_version": FORMAT_VERSION,
@@ -48,13 +51,27 @@ def serialize(graph: Graph) -> bytes:
         "preprocess": encode(graph.preprocess, "preprocess", tensors),
         "graph": [{"op": node.op, **encode(node, node.name, tensors)} for node in graph.nodes],
     }
-    document["checksum"] = checksum(document, tensors)
-    return safetensors.numpy.save(tensors, metadata={_ENTRY: _canonical(document)})
+    return seal(document, tensors)
+
+
+def seal(document: dict[str, Any], tensors: Tensors) -> bytes:
+    """Return a file of this metadata and these tensors, with its checksum filled in."""
+    blank = {_CHECKSUM: np.zeros(_CHECKSUM_BYTES, np.uint8)}
+    content = safetensors.numpy.save(tensors | blank, metadata={_ENTRY: _compact(document)})
+    before, _, after = _around_checksum(content)
+    return b"".join([before, _sha256(before, after), after])
 
 
 def read_graph(path: PathLike) -> Graph:
+    """Open a `.qnet` file of any format version up to the current one."""
     try:
-        return _build(*_read_container(path))
+        document, tensors = _read_container(path)
+        if _version(document) == 1:
+            return _build(_from_format_1(document, tensors), tensors)
+        require(_CHECKSUM in tensors, _DAMAGED)
+        before, stored, after = _around_checksum(read_bytes(path))
+        require(stored == _sha256(before, after), _DAMAGED)
+        return _build(document, tensors)
     except OSError:
         raise
     except QNetError as error:
@@ -71,15 +88,34 @@ def is_params(path: PathLike) -> bool:
     return str(path).endswith(".params") or read_bytes(path, len(PARAMS_MAGIC)) == PARAMS_MAGIC
 
 
-def checksum(document: dict[str, Any], tensors: Tensors) -> str:
-    digest = hashlib.sha256(_canonical(document).encode())
+def _around_checksum(content: bytes) -> tuple[memoryview, memoryview, memoryview]:
+    """Split a file into the bytes before its checksum, the checksum, and the bytes after it."""
+    data = 8 + int.from_bytes(content[:8], "little")
+    start, end = (data + at for at in json.loads(content[8:data])[_CHECKSUM]["data_offsets"])
+    view = memoryview(content)
+    return view[:start], view[start:end], view[end:]
+
+
+def _sha256(*parts: bytes | memoryview) -> bytes:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.digest()
+
+
+def _from_format_1(document: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
+    """Check a file of format 1, and return its metadata in the current format."""
+    stored = document.pop("checksum", None)
+    parts = [_compact(document).encode()]
     for name, tensor in sorted(tensors.items()):
-        digest.update(_canonical([name, tensor.dtype.name, tensor.shape]).encode())
-        digest.update(np.ascontiguousarray(tensor).data)
-    return digest.hexdigest()
+        parts += [_compact([name, tensor.dtype.name, tensor.shape]).encode(), tensor.tobytes()]
+    require(stored == _sha256(*parts).hex(), _DAMAGED)
+    if isinstance(preprocess := document.get("preprocess"), dict):
+        preprocess["top_byte"] = True
+    return document | {"format_version": FORMAT_VERSION}
 
 
-def _canonical(value: Any) -> str:
+def _compact(value: Any) -> str:
     return json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 
@@ -104,7 +140,7 @@ def _read_tensor(file: Any, name: str) -> NDArray[Any]:
     return file.get_tensor(name)
 
 
-def _build(document: Any, tensors: Tensors) -> Graph:
+def _version(document: Any) -> int:
     require(isinstance(document, dict), "the metadata is damaged")
     version = document.get("format_version")
     require(type(version) is int and version >= 1, "the format version is damaged")
@@ -112,9 +148,10 @@ def _build(document: Any, tensors: Tensors) -> Graph:
         version <= FORMAT_VERSION,
         f"format version {version} is newer than this qnet's {FORMAT_VERSION}. Upgrade qnet",
     )
-    stored = document.pop("checksum", None)
-    require(stored == checksum(document, tensors), "the checksum is wrong: the file is damaged")
+    return int(version)
 
+
+def _build(document: dict[str, Any], tensors: Tensors) -> Graph:
     header: _Header = decode(_Header, document, "metadata", tensors)
     graph = Graph(
         input=header.inputs[0].name,

@@ -54,7 +54,11 @@ def decode(kind: Any, raw: Any, where: str, tensors: Tensors) -> Any:
     if kind == Value:
         kind = Quantized if isinstance(raw, dict) else Floats
     elif isinstance(kind, UnionType) or type(None) in get_args(kind):
-        return None if raw is None else decode(get_args(kind)[0], raw, where, tensors)
+        if raw is None and type(None) in get_args(kind):
+            return None
+        lists = [member for member in get_args(kind) if get_origin(member) is tuple]
+        member = lists[0] if lists and isinstance(raw, list) else get_args(kind)[0]
+        return decode(member, raw, where, tensors)
 
     if kind == Floats:
         array = _tensor(raw, np.float32, where, tensors)

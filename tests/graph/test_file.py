@@ -15,7 +15,7 @@ from torch import nn
 import qnet
 from qnet.errors import FormatError, MissingFileError
 from qnet.graph import read_graph, serialize
-from qnet.graph.file import checksum
+from qnet.graph.file import seal
 from qnet.graph.node import NODE_TYPES
 from qnet.graph.tensors import pack_codes, unpack_codes
 from qnet.nn import QConv2d
@@ -34,10 +34,8 @@ def rewrite(path, change):
     with safetensors.safe_open(path, "numpy") as file:
         document = json.loads(file.metadata()["qnet"])
     tensors = safetensors.numpy.load_file(path)
-    del document["checksum"]
     change(document)
-    document["checksum"] = checksum(document, tensors)
-    safetensors.numpy.save_file(tensors, path, {"qnet": json.dumps(document)})
+    path.write_bytes(seal(document, tensors))
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
@@ -93,7 +91,10 @@ def test_no_truncation_or_flipped_bit_goes_unnoticed(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(format_version=2), "version 2 is newer"),
+        (lambda d: d.update(format_version=3), "version 3 is newer"),
+        (lambda d: d["preprocess"].update(resize=None), "resize must be of type int"),
+        (lambda d: d["preprocess"].update(crop=[5, 5, 5]), "crop must have 2 items"),
+        (lambda d: d["preprocess"].update(pixel_range=[9, 9]), "in rising order"),
         (lambda d: d.update(extra=1), "unknown attribute 'extra'"),
         (lambda d: d["graph"][1].update(op="lstm"), "unknown type 'lstm'"),
         (lambda d: d["graph"][1].update(colour=1), "unknown attribute 'colour'"),
@@ -134,18 +135,18 @@ def test_a_tensor_of_another_type_is_named(path, dtype):
 
 
 def test_the_checksum_is_as_documented(path):
-    def compact(value):
-        return json.dumps(value, sort_keys=True, separators=(",", ":")).encode("ascii")
-
     content = path.read_bytes()
-    end = 8 + int.from_bytes(content[:8], "little")
-    header = json.loads(content[8:end])
-    document = json.loads(header.pop("__metadata__")["qnet"])
-    stored, hashed = document.pop("checksum"), compact(document)
-    for name, entry in sorted(header.items()):
-        hashed += compact([name, {"F32": "float32", "U8": "uint8"}[entry["dtype"]], entry["shape"]])
-        hashed += content[end:][slice(*entry["data_offsets"])]
-    assert hashlib.sha256(hashed).hexdigest() == stored
+    data = 8 + int.from_bytes(content[:8], "little")
+    start, end = (data + at for at in json.loads(content[8:data])["checksum"]["data_offsets"])
+    assert hashlib.sha256(content[:start] + content[end:]).digest() == content[start:end]
+
+
+def test_a_wide_input_and_a_pixel_range_are_stored(path):
+    preprocess = qnet.Preprocess(
+        resize=(5, 12), crop=(4, 9), mean=(1, 2, 3), std=(4, 5, 6), pixel_range=(-0.1, 4095)
+    )
+    qnet.export(QConv2d(3, 4, 3), torch.zeros(1, 3, 4, 9), path, preprocess)
+    assert read_graph(path).preprocess == preprocess
 
 
 def test_a_non_finite_tensor_is_never_written(path):
