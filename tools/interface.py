@@ -1,9 +1,8 @@
-"""Write tests/compatibility/interface.txt: the public names, the flags and the config keys."""
+"""Write tests/compatibility/interface.txt: the documented names, the flags and the config keys."""
 
-import dataclasses
 import inspect
+import pkgutil
 from collections.abc import Iterator
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,42 +11,56 @@ import typer.main
 from qnet.cli import app
 from qnet.config import Config, shipped_configs
 from qnet.config.schema import LayerRule
-from qnet.convert import Report
-from qnet.runtime.classifier import Prediction
-from qnet.train import Result
 from qnet.train.state import flattened
 
 SNAPSHOT = Path(__file__).parent.parent / "tests" / "compatibility" / "interface.txt"
-_MODULES = "qnet", "qnet.gpu", "qnet.memory", "qnet.models", "qnet.nn", "qnet.ops"
-_RETURNED = Prediction, Report, Result
+
+# Users import these.
+IMPORTED = {
+    "qnet": "fit quantize export load Preprocess QNetError QNetWarning",
+    "qnet.gpu": "Kernel",
+    "qnet.memory": "MemoryPool default_pool leak_check debug_mode "
+    "CorruptionError LeakError OutOfMemoryError",
+    "qnet.models": "resnet",
+    "qnet.nn": "QConv2d QLinear QActivation RPReLU Shift "
+    "Quantizer BinaryQuantizer register_quantizer",
+    "qnet.ops": "sign use_backend",
+}
+# Users reach these through an object, so where its class is defined is no part of the interface.
+MEMBERS = {
+    "qnet.PackedModel": "__call__ predict input_shape",
+    "qnet.Preprocess": "__call__",
+    "qnet.gpu.Kernel": "__call__ compile",
+    "qnet.memory.MemoryPool": "empty workspace stats stats_by_tag report trim mark_used check",
+    "qnet.memory.PoolStats": "live_bytes peak_bytes reserved_bytes live_blocks requests "
+    "allocations hit_rate",
+    "qnet.nn.BinaryQuantizer": "magnitude",
+    "qnet.nn.Quantizer": "grid",
+    "qnet.runtime.classifier.Prediction": "label index probability",
+    "qnet.train.Result": "dir model metrics report",
+}
 
 
 def names() -> Iterator[str]:
-    for module in map(import_module, _MODULES):
-        for name in module.__all__:
-            yield from _described(f"{module.__name__}.{name}", getattr(module, name))
-    for kind in _RETURNED:
-        yield from (f"{kind.__name__}.{field.name}" for field in dataclasses.fields(kind))
+    for module, listed in IMPORTED.items():
+        for name in listed.split():
+            yield _described(f"{module}.{name}", pkgutil.resolve_name(f"{module}:{name}"))
+    for path, listed in MEMBERS.items():
+        owner = pkgutil.resolve_name(path)
+        for name in listed.split():
+            is_field = name in inspect.get_annotations(owner)
+            yield _described(f"{owner.__name__}.{name}", None if is_field else getattr(owner, name))
 
 
-def _described(name: str, value: Any) -> Iterator[str]:
-    if not inspect.isclass(value):
-        yield name + (_parameters(value) if callable(value) else "")
-        return
-    members: dict[str, Any] = {}
-    for base in reversed(value.__mro__):
-        members |= vars(base) if base.__module__.startswith("qnet.") else {}
-    builtins = [base.__name__ for base in value.__mro__ if base.__module__ == "builtins"]
-    yield f"{name} is {builtins[0]}"
-    for member, content in members.items():
-        if member in ("__init__", "__call__") or not member.startswith("_"):
-            yield f"{name}.{member}{_parameters(content) if inspect.isfunction(content) else ''}"
-
-
-def _parameters(function: Any) -> str:
-    signature = inspect.signature(function)
+def _described(name: str, value: Any) -> str:
+    if inspect.isclass(value) and issubclass(value, Exception):
+        builtin = next(base for base in value.__mro__ if base.__module__ == "builtins")
+        return f"{name} is {builtin.__name__}"
+    if not callable(value):
+        return name
+    signature = inspect.signature(value)
     bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    return str(signature.replace(parameters=bare, return_annotation=signature.empty))
+    return f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
 
 
 def flags() -> Iterator[str]:

@@ -1,10 +1,29 @@
+import re
 import runpy
 from pathlib import Path
 
-TOOL = runpy.run_path(str(Path(__file__).parents[2] / "tools/interface.py"))
+ROOT = Path(__file__).parents[2]
+TOOL = runpy.run_path(str(ROOT / "tools/interface.py"))
+MANUAL = "".join(
+    page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md") if page.stem != "architecture"
+)
 
 
 def test_the_public_interface_is_the_recorded_one():
     recorded, present = set(TOOL["SNAPSHOT"].read_text("utf-8").splitlines()), set(TOOL["lines"]())
     assert not recorded - present, "programs may rely on these"
     assert not present - recorded, "record additions with: python tools/interface.py"
+
+
+def test_every_recorded_name_is_in_the_manual():
+    recorded = " ".join([*TOOL["IMPORTED"].values(), *TOOL["MEMBERS"].values()]).split()
+    assert set(recorded) - set(re.findall(r"\w+", MANUAL)) == {"__call__"}
+
+
+def test_every_name_that_the_manual_imports_is_recorded():
+    shown = set(re.findall(r"\bqnet(?:\.(?:gpu|memory|models|nn|ops))?\.\w+(?=[(`])", MANUAL))
+    for module, names in re.findall(r"from (qnet[\w.]*) import (.+)", MANUAL):
+        shown |= {f"{module}.{name}" for name in names.split(", ")}
+    modules = TOOL["IMPORTED"]
+    recorded = {f"{module}.{name}" for module, names in modules.items() for name in names.split()}
+    assert not shown - recorded - modules.keys(), "add them to IMPORTED in tools/interface.py"
