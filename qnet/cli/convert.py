@@ -33,15 +33,10 @@ def run(
     from qnet.convert import export
     from qnet.convert.bmxnet import is_params, read_bmxnet
     from qnet.convert.bmxnet.interface import describe_input, read_labels
-    from qnet.graph import is_checkpoint
+    from qnet.convert.exporting import check_output
     from qnet.plugins import import_modules
 
-    if output.is_file() and (
-        is_checkpoint(output) or is_params(output) or output.suffix == ".json"
-    ):
-        raise ArgumentError(
-            f"{output} holds a source model, which would be lost. Choose another -o"
-        )
+    check_output(output)
     if is_params(source):
         shape, preprocess = describe_input(input_shape, mean, std, resize)
         model, classes = read_bmxnet(source, shape), read_labels(labels) if labels else None

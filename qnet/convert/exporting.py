@@ -1,6 +1,8 @@
 """`qnet.export`: trace, lower, fold, write, read back, verify, and only then keep the file."""
 
 import copy
+import os
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -16,14 +18,17 @@ from qnet.convert.report import Report
 from qnet.convert.tracing import trace
 from qnet.convert.verification import verify
 from qnet.convert.witness import Witness
-from qnet.errors import ArgumentError, FormatError
-from qnet.files import PathLike, replacing
+from qnet.errors import ArgumentError, FileError, FormatError
+from qnet.files import PathLike, expanded, read_bytes, reading, replacing
 from qnet.graph import Floats, read_graph, serialize
 from qnet.images import Preprocess
 from qnet.nn.diagnostics import warn_about_constant_signs
 from qnet.nn.inference import infer
 from qnet.runtime import PackedModel
 from qnet.runtime.summary import Summary
+
+_FORMAT_SUFFIX = re.compile(r"\.(?!v\d$)[a-z]+\d?")  # such as .onnx and .h5, but not .v2 or .w1a1
+_MODEL_START = re.compile(rb'.{8}\{\s*"__metadata__":\s*\{\s*"qnet"', re.DOTALL)
 
 
 def export(
@@ -36,9 +41,16 @@ def export(
 ) -> Report:
     """Pack a model into a `.qnet` file, which appears only if it passes verification.
 
-    `example_input` is a batch; it fixes the shape of a sample but not the batch size. `data` is a
-    data set's path, a pair of inputs and labels, or batches of such pairs. The model is unchanged.
+    Args:
+        model: The module to pack. It is left unchanged.
+        example_input: A batch. It fixes the shape of a sample, but not the batch size.
+        path: The file to write. Only an earlier `.qnet` file is ever replaced.
+        preprocess: How images become inputs, so that the file can take images.
+        classes: The names of the outputs, in order.
+        data: What to compare the two models' answers on: a data set's path, a pair of inputs and
+            labels, or batches of such pairs.
     """
+    check_output(path)
     if not isinstance(preprocess, Preprocess | None):
         raise ArgumentError(
             f"preprocess must be a qnet.Preprocess, not {type(preprocess).__name__}"
@@ -60,6 +72,28 @@ def export(
         worst = verify(stored, witness.values, witness.sums)
         accuracy = None if data is None else compare(model, PackedModel(stored), data)
     return Report(Path(path), Summary.of(stored, size), len(stored.nodes), worst, accuracy)
+
+
+def check_output(path: PathLike) -> None:
+    """Refuse a path that names another format, or that holds anything but a packed model."""
+    target = expanded(path)
+    with reading(path):
+        if target.is_dir() or os.fspath(path).endswith(os.sep):
+            raise FileError(f"cannot write {path}, a folder. Name a file, such as model.qnet")
+        if target.exists() and not (target.is_file() and _is_replaceable(target)):
+            raise ArgumentError(
+                f"{path} exists and is not a .qnet model, so it would be lost. Choose another name"
+            )
+    if (suffix := target.suffix.lower()) != ".qnet" and _FORMAT_SUFFIX.fullmatch(suffix):
+        raise ArgumentError(
+            f"qnet writes .qnet files, not {suffix}. Name it {target.with_suffix('.qnet')}"
+        )
+
+
+def _is_replaceable(file: Path) -> bool:
+    """Whether the file is empty, as `tempfile` makes it, or starts as a packed model does."""
+    start = read_bytes(file, 64)
+    return not start or _MODEL_START.match(start) is not None
 
 
 def check_convertible(model: nn.Module, example_input: Tensor | Floats) -> None:

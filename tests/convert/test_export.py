@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -100,11 +101,12 @@ def wrong_bias(node):
 def test_verification_catches_a_wrong_fold_and_keeps_the_old_file(path, monkeypatch, spoil, place):
     merge = folding._merge
     monkeypatch.setattr(folding, "_merge", lambda *pair: spoil(merge(*pair)))
-    path.write_bytes(b"earlier")
+    export_linear(path)
+    earlier = path.read_bytes()
     model = scrambled(resnet(18, 10, "cifar", "react", width=0.125))
     with pytest.raises(VerificationError, match=f"failed at {place}"):
         qnet.export(model, torch.zeros(1, 3, 8, 8), path)
-    assert [file.read_bytes() for file in path.parent.iterdir()] == [b"earlier"]
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [earlier]
 
 
 def test_verification_catches_one_wrong_sum(path, monkeypatch):
@@ -162,3 +164,33 @@ def test_bad_arguments_are_explained(path):
         qnet.export(layer, x, path, classes=["a", "b"])
     with pytest.raises(FileError, match="cannot write"):
         qnet.export(layer, x, path.parent)
+
+
+def export_linear(path):
+    return qnet.export(nn.Sequential(nn.Linear(2, 2)), torch.ones(1, 2), path)
+
+
+@pytest.mark.parametrize("name", ["m.qnet", "M.QNET", "model", "net.v2", "net.w1a1", "net_0.25"])
+def test_an_earlier_model_is_replaced_even_if_it_is_cut_short(tmp_path, name):
+    (path := tmp_path / name).touch()
+    export_linear(path)
+    path.write_bytes(path.read_bytes()[:100])
+    export_linear(path)
+    assert qnet.load(path).input_shape == (2,)
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "notes", "weights.qnet", "link.qnet"])
+def test_nothing_else_is_replaced(tmp_path, name):
+    content = safetensors.torch.save({"w": torch.ones(1)}, {"format": "pt"})
+    (tmp_path / "link.qnet").symlink_to("original")
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(qnet.QNetError, match="would be lost"):
+        export_linear(tmp_path / name)
+    assert (tmp_path / name).read_bytes() == content
+
+
+@pytest.mark.parametrize("name", ["m.tflite", "m.ONNX", "m.h5", "m.qnet.pt", "m.rknn", "new/", ""])
+def test_another_formats_name_or_a_folder_is_refused(tmp_path, name):
+    with pytest.raises(qnet.QNetError, match=r"Name .*\.qnet"):
+        export_linear(f"{tmp_path}/{name}")
+    assert not any(tmp_path.iterdir())
