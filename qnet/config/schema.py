@@ -1,5 +1,6 @@
 """Every config key, with its type, default and meaning. docs/config.md is generated from this."""
 
+import math
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -13,13 +14,20 @@ from pydantic import (
     model_validator,
 )
 
+MAX_CLASSES = 1_000_000
+_MAX_COUNT = 10**9
+_MAX_FACTOR = 10**6  # Products of a few such numbers still fit a float32.
+_MAX_SIDE = 4096
+
 T = TypeVar("T")
 Choice = Annotated[T, BeforeValidator(lambda v: v.lower() if isinstance(v, str) else v)]
 PathText = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, PurePath) else v)]
 Bits = Annotated[int, Field(ge=1, le=32)]
-Count = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
+Count = Annotated[int, Field(ge=0, le=_MAX_COUNT)]
+PositiveCount = Annotated[int, Field(ge=1, le=_MAX_COUNT)]
+Pixels = Annotated[int, Field(ge=0, le=_MAX_SIDE)]
+Positive = Annotated[float, Field(gt=0, le=_MAX_FACTOR)]
+NotNegative = Annotated[float, Field(ge=0, le=_MAX_FACTOR)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 PadValue = Annotated[int, Field(ge=-1, le=1)]
 Method = Annotated[
@@ -63,8 +71,8 @@ class ModelConfig(Section):
     stem: Choice[Literal["auto", "cifar", "imagenet"]] = "auto"
     """`cifar` is a 3×3 convolution; `imagenet` a strided 7×7 and a max pool. `auto` follows
     `model.init`, or takes `cifar` for images of up to 64 pixels."""
-    width: Positive = 1.0
-    """Multiplies every stage's channels."""
+    width: float = Field(default=1.0, gt=0, le=64)
+    """Multiplies every stage's channels, by up to 64."""
     weight_bits: Bits = 1
     """Bits a weight. 32 is float."""
     act_bits: Bits = 1
@@ -91,11 +99,11 @@ class ModelConfig(Section):
 
 
 class AugmentConfig(Section):
-    crop: Count = 0
+    crop: Pixels = 0
     """Shift each image by up to this many pixels, reflecting at the edges."""
     flip: bool = False
     """Mirror half of the images."""
-    cutout: Count = 0
+    cutout: Pixels = 0
     """Blank a random square with this side."""
     resized_crop: float | None = Field(default=None, gt=0, le=1)
     """Take a random part of each image, of at least this share of its area, such as 0.08. The set
@@ -118,25 +126,28 @@ class DataConfig(Section):
     """A separate validation set, in any format."""
     format: Choice[str] | None = None
     """`folders`, `csv`, `cifar`, `idx`, `npz` or `recordio`, in place of detecting it."""
-    classes: list[str] | Annotated[int, Field(ge=2)] | None = None
-    """The class names in order, or their number. By default those of the data."""
-    size: int | None = Field(default=None, ge=1)
-    """The side to which images are resized. By default `model.init`'s, or else their own, up to
-    224."""
-    per_class: int | None = Field(default=None, ge=1)
+    classes: list[str] | Annotated[int, Field(ge=2, le=MAX_CLASSES)] | None = None
+    """The class names in order, or their number, up to a million. By default those of the data."""
+    size: int | None = Field(default=None, ge=1, le=_MAX_SIDE)
+    """The side to which images are resized, up to 4,096. By default `model.init`'s, or else their
+    own, up to 224."""
+    per_class: PositiveCount | None = None
     """Train on only the first so many images of each class."""
     holdout: Count = 0
     """Keep this many training images out of training, and evaluate on them, not on the test set."""
     val_fraction: float = Field(default=0.2, gt=0, lt=1)
     """The share of each class that is held out when there is nothing else to evaluate on."""
-    split_seed: Count = 0
+    split_seed: int = Field(default=0, ge=0, lt=2**64)
     """Chooses that share."""
     skip_corrupt: bool = False
     """Go on without images that cannot be read, and count them."""
     stream: bool | None = None
-    """Decode in workers at each use, not once. By default only if the resized set is over 1 GiB."""
-    workers: Count | None = None
-    """Processes that stream, for each rank. By default the rank's cores less one, up to 16."""
+    """Load images in workers, not all at the start. By default if the resized set is over 1 GiB."""
+    cache: float = Field(default=0.5, ge=0, le=0.9)
+    """The share of the free host memory, and of the free GPU memory, in which a streamed set's
+    decoded images are kept. 0 keeps none."""
+    workers: int | None = Field(default=None, ge=0, le=256)
+    """Up to 256 processes that stream, for each rank. By default its cores less one, up to 16."""
     augment: AugmentConfig = AugmentConfig()
 
 
@@ -145,18 +156,18 @@ class DistillConfig(Section):
     """Anything that `model.init` takes, or the name of an earlier stage."""
     weight: float = Field(default=0.9, ge=0, le=1)
     """The teacher's share of the loss. The labels have the rest."""
-    temperature: Positive = 1.0
+    temperature: float = Field(default=1.0, ge=0.001, le=1000)
     """Divides both models' scores."""
 
 
 class TrainConfig(Section):
-    epochs: int = Field(default=10, ge=1)
+    epochs: PositiveCount = 10
     """Passes over the training images."""
-    batch_size: int = Field(default=128, ge=1)
+    batch_size: PositiveCount = 128
     """Images a step, over all ranks together."""
-    accumulate: int = Field(default=1, ge=1)
+    accumulate: PositiveCount = 1
     """Take each batch in so many parts and add up their gradients, to need less memory."""
-    clip_norm: Positive | None = None
+    clip_norm: float | None = Field(default=None, gt=0, le=1e30)
     """Scale the gradients down to this total norm."""
     precision: Choice[Literal["auto", "bf16", "fp16", "fp32"]] = "auto"
     """The autocast type. `auto` is `bf16` on sm_80 and later, `fp16` on older GPUs and `fp32` on a
@@ -166,11 +177,11 @@ class TrainConfig(Section):
     freeze_statistics: bool = False
     """Keep BatchNorm's running mean and variance, and normalise by them. For fine-tuning on few
     images."""
-    eval_every: int = Field(default=1, ge=1)
+    eval_every: PositiveCount = 1
     """Evaluate and write checkpoints after this many epochs, and after the last."""
-    checkpoint_minutes: NotNegative = 10.0
+    checkpoint_minutes: float = Field(default=10.0, ge=0, le=_MAX_COUNT)
     """Also write `last.pt` this often, in mid-epoch."""
-    log_every: int = Field(default=50, ge=1)
+    log_every: PositiveCount = 50
     """Steps between points on the curves. The end of each epoch gets one too."""
     cuda_graph: bool = True
     """On a GPU, replay each step from a CUDA graph. Not with `fp16`, torchrun or debug mode."""
@@ -218,11 +229,13 @@ class ScheduleConfig(Section):
     """What it multiplies the rate by."""
 
     @model_validator(mode="after")
-    def _need_milestones(self) -> Self:
+    def _check_milestones(self) -> Self:
         if self.name == "step" and not self.milestones:
             raise ValueError("`step` needs schedule.milestones, such as [20, 40]")
         if self.milestones and "name" not in self.model_fields_set:
             raise ValueError("milestones need schedule.name=step")
+        if len(self.milestones) * math.log(self.factor) > math.log(_MAX_FACTOR):
+            raise ValueError(f"the milestones would raise the rate over {_MAX_FACTOR:,} times")
         return self
 
 
@@ -231,7 +244,7 @@ class MemoryConfig(Section):
     """Guard and check every kernel's buffers, as `QNET_DEBUG=1` does. Slow."""
     leak_check: Policy = "warn"
     """`off`, `warn` or `error`, for memory that grows steadily."""
-    limit: ByteSize | None = None
+    limit: Annotated[ByteSize, Field(ge=0, le=2**60)] | None = None
     """The most that the pool may reserve, such as `2GB`."""
 
 

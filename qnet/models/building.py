@@ -3,6 +3,8 @@
 import inspect
 from typing import Any
 
+import psutil
+import torch
 from torch import nn
 
 from qnet.config import ModelConfig
@@ -12,8 +14,11 @@ from qnet.nn.conversion import quantize_in_place
 from qnet.nn.layers import QLayer
 from qnet.nn.precision import Precision, Rules
 from qnet.plugins import Modules, is_reference, module_name, resolve, source_of
+from qnet.text import format_bytes
 
 _LARGEST_SMALL_IMAGE = 64
+_TRIAL_WIDTH = 0.25
+_BYTES_PER_WEIGHT = 8  # A float32, in the model and in its checkpoint.
 
 
 def user_sources(config: ModelConfig) -> list[str]:
@@ -49,12 +54,27 @@ def build_model(
             model = _call_factory(config, modules, in_channels=channels, num_classes=num_classes)
             return _quantized(model, Precision(**options), rules)
         stem = by_size if config.stem == "auto" else config.stem
+        if config.width > 2:
+            _check_size(config)
         shape: dict[str, Any] = {"width": config.width, "in_channels": channels, "layers": rules}
         return resnet(config.depth, num_classes, stem, config.block, **shape | options)
     except ArgumentError as error:
         absent = " ".join(f"--import {s}" for s in config.imports if module_name(s) not in modules)
         advice = f" It was trained with the user's own code; if you trust that, pass {absent}"
         raise ConfigError(f"model: {error}{advice if absent else ''}") from None
+
+
+def _check_size(config: ModelConfig) -> None:
+    """Refuse a ResNet that cannot fit in memory. Its weights grow with the square of its width."""
+    with torch.random.fork_rng(devices=[]):
+        narrow = resnet(config.depth, 2, "cifar", config.block, 32, 32, width=_TRIAL_WIDTH)
+    count = sum(p.numel() for p in narrow.parameters()) * (config.width / _TRIAL_WIDTH) ** 2
+    needed, memory = int(count) * _BYTES_PER_WEIGHT, psutil.virtual_memory().total
+    if needed > memory:
+        raise ArgumentError(
+            f"width {config.width:g} needs about {format_bytes(needed)} for its weights, and this "
+            f"machine has {format_bytes(memory)} of memory"
+        )
 
 
 def _resolved(options: dict[str, Any], modules: Modules) -> dict[str, Any]:

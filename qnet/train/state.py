@@ -17,7 +17,8 @@ from qnet.train.task import Task
 
 _FREE_TO_CHANGE = (
     *("run.dir", "run.device", "run.backend", "memory.*", "optimizer.*lr", "stages.*"),
-    *("data.path", "data.val_path", "data.format", "data.workers", "data.skip_corrupt"),
+    *("data.path", "data.val_path", "data.format", "data.skip_corrupt"),
+    *("data.workers", "data.cache"),
     *("train.epochs", "train.accumulate", "train.clip_norm", "train.precision"),
     *("train.eval_every", "train.log_every", "train.checkpoint_minutes", "train.cuda_graph"),
 )

@@ -24,6 +24,7 @@ class Task:
     evaluation: Split
     evaluation_name: str  # "test", which no choice may depend on, or "val"
     is_streamed: bool
+    is_user_dataset: bool = False
 
     def examples(self, count: int) -> tuple[Any, Any]:
         """Inputs and labels from all over the evaluation split: always the same ones."""
@@ -62,7 +63,7 @@ def load_task(
             raise ConfigError("data.augment.resized_crop needs images, not float tensors")
         if (other := evaluation.images[0].shape) != (shape := train.images[0].shape):
             raise DataError(f"the training samples are {shape}, but the validation samples {other}")
-        return Task(classes, None, shape, train, evaluation, name, True)
+        return Task(classes, None, shape, train, evaluation, name, True, True)
 
     preprocess = inherited or default_preprocess(train)
     if config.size is not None:
@@ -74,7 +75,8 @@ def load_task(
         evaluation = evaluation.loaded(preprocess)
     if not len(train) or not len(evaluation):
         raise DataError(f"none of the {name if len(train) else 'training'} images can be read")
-    return Task(classes, preprocess, preprocess.shape, train, evaluation, name, streamed)
+    is_own = train_data is not None
+    return Task(classes, preprocess, preprocess.shape, train, evaluation, name, streamed, is_own)
 
 
 def _open(config: DataConfig, inherited: Preprocess | None) -> Dataset:

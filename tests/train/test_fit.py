@@ -89,7 +89,12 @@ def test_the_best_checkpoint_is_never_chosen_on_the_test_split(monkeypatch, hold
 
 def test_a_diverging_run_stops_without_a_checkpoint(tmp_path):
     with pytest.raises(TrainingError):
-        fit("optimizer.name=sgd", "optimizer.lr=1e30", "train.batch_size=32")
+        fit(
+            "optimizer.name=sgd",
+            "optimizer.lr=1e6",
+            "optimizer.weight_decay=1e6",
+            "train.batch_size=32",
+        )
     assert not list(tmp_path.rglob("*.pt"))
 
 
