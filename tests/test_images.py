@@ -1,3 +1,7 @@
+import struct
+import zlib
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -7,6 +11,20 @@ from qnet.errors import ArgumentError, DataError, MissingFileError
 
 RAW = Preprocess(resize=4, crop=4, mean=(0, 0, 0), std=(1, 1, 1))
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 8, 3), np.uint8)
+
+
+def write_png_16(path, pixels):
+    """Pillow cannot write 16-bit colour."""
+
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + zlib.crc32(content).to_bytes(4)
+
+    height, width, channels = pixels.shape
+    header = struct.pack(">IIBB3x", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels])
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND"
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks)))
+    return path
 
 
 def test_paths_images_and_arrays_give_the_normalised_centre(tmp_path):
@@ -25,6 +43,28 @@ def test_exif_rotation_and_16_bits(tmp_path):
     assert np.array_equal(RAW([tmp_path / "turned.png"]), RAW([np.rot90(PIXELS, -1)]))
     Image.fromarray(np.full((4, 4), 0x8080, np.uint16)).save(tmp_path / "deep.png")
     assert np.unique(RAW([tmp_path / "deep.png"])).tolist() == [128]
+
+
+@pytest.mark.parametrize("channels", [[0], [0, 3], [0, 1, 2], [0, 1, 2, 3]])
+@pytest.mark.parametrize("shift", [0, 4, 8])
+def test_16_bit_files_of_any_channels_give_their_8_bit_picture(tmp_path, channels, shift):
+    alpha = np.where(PIXELS[..., :1] > 50, 65535, 0)
+    deep = np.dstack([PIXELS.astype(np.uint16) << shift, alpha])[..., channels]
+    plain = Image.fromarray(np.dstack([PIXELS, alpha.astype(np.uint8)])[..., channels].squeeze())
+    assert np.array_equal(RAW(write_png_16(tmp_path / "deep.png", deep)), RAW(plain))
+
+
+def test_a_part_of_an_oblong_input_has_its_shape():
+    wide = replace(RAW, resize=(4, 8), crop=(4, 8))
+    assert np.array_equal(wide.part_of(wide.decode(PIXELS), (0, 0, 8, 4)), PIXELS)
+    assert wide.resized(6).shape == (3, 6, 6)
+    assert replace(RAW, resize=256, crop=224).resized(96).resize == 109
+
+
+@pytest.mark.parametrize("std", [(0.229, 0.224, 0.225), (1, 1, 1)])
+def test_statistics_on_the_0_to_1_scale_are_refused_with_the_right_ones(std):
+    with pytest.raises(ArgumentError, match=r"mean=\(123.675, 116.28, 103.53\)"):
+        Preprocess(resize=4, crop=4, mean=(0.485, 0.456, 0.406), std=std)
 
 
 def test_awkward_real_images_decode(test_data):
@@ -48,7 +88,12 @@ def test_bad_images_are_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"crop": 5}, {"std": (1, 0, 1)}, {"mode": "L"}, {"filter": "x"}]
+    "change",
+    [
+        *({"crop": crop} for crop in (5, (4, 5), 2.5, (1, 2, 3))),
+        *({"std": std} for std in ((1, 0, 1), 3, (1, np.nan, 1))),
+        *({"mode": "L"}, {"filter": "x"}, {"pixel_range": (9, 1)}),
+    ],
 )
 def test_bad_settings_are_refused(change):
     with pytest.raises(ArgumentError):

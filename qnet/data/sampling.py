@@ -1,47 +1,206 @@
-"""Choosing a preprocessing from a sample of the training images."""
+"""Choosing the preprocessing that suits a set: its shape, colour, pixel range and statistics."""
 
+import math
+import operator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageChops
 
 from qnet.data.split import Split
 from qnet.errors import DataError
-from qnet.images import Preprocess, decode
+from qnet.images import ImageLike, Preprocess
+from qnet.images.decoding import decode, is_8_bit_grey, naming, read
+from qnet.images.depth import Extremes
+from qnet.images.preprocess import MAX_SIDE, Size
+from qnet.machine import usable_cores
 
-_SAMPLED_FILES, _SAMPLED_VALUES = 64, 2**24
+T = TypeVar("T")
+
+_FIRST_LOOK, _MOST_CLASSES, _MOST_FILES = 64, 1024, 20_000  # numbers of images that are opened
+_MOST_MEASURED, _MEASURED_VALUES = 2048, 2**24  # for the mean and the deviation
 _PHOTO_RESIZE, _PHOTO_CROP = 256, 224
+_ALIKE_SHARE, _ALIKE_RATIO = 0.9, 1.1  # So many images, so near in aspect ratio, have one shape.
+_STRIP_RATIO = 2  # The centre square of such images is no more than half of them.
+_PHOTO_RATIO = 1.5  # Pretrained weights have seen photos of up to this ratio, cropped.
+
+
+@dataclass(frozen=True)
+class _Look:
+    """What an image, or a stack of images, is like."""
+
+    size: tuple[int, int]  # the height and width; a large JPEG's are scaled down
+    is_colour: bool
+    extremes: Extremes | None  # of pixels that are deeper than 8 bits
+
+
+@dataclass(frozen=True)
+class _Survey:
+    """What a set is like."""
+
+    sizes: NDArray[np.int64]  # a height and a width for each image of a sample
+    is_colour: bool
+    extremes: Extremes | None
+
+    @classmethod
+    def of(cls, split: Split) -> "_Survey":
+        """Open a few images, and many more only if those leave the colour or the range open."""
+        sample = _each(split.sample(_FIRST_LOOK, _MOST_CLASSES), _look)
+        looks = [look for look in sample if not isinstance(look, str)]
+        if not looks:
+            raise DataError(f"none of the sampled images can be read. For one: {sample[0]}")
+        sizes = np.array([look.size for look in looks])
+        if any(look.extremes for look in looks) or not any(look.is_colour for look in looks):
+            looks += _look_further(split)
+        deep = [look.extremes for look in looks if look.extremes]
+        extremes = reduce(operator.or_, deep) if deep else None
+        return cls(sizes, any(look.is_colour for look in looks), extremes)
+
+    @property
+    def usual_size(self) -> tuple[int, int]:
+        height, width = np.median(self.sizes, axis=0).astype(int).tolist()
+        return height, width
+
+    @property
+    def is_kept_whole(self) -> bool:
+        """Whether the images have one shape, or nearly, or are strips of any length."""
+        ratios = np.log(self.sizes[:, 1] / self.sizes[:, 0])
+        alike = abs(ratios - np.median(ratios)) <= math.log(_ALIKE_RATIO)
+        return bool(alike.mean() >= _ALIKE_SHARE or np.median(abs(ratios)) >= np.log(_STRIP_RATIO))
+
+
+def choose_preprocess(
+    split: Split, size: Size | None = None, start: Preprocess | None = None
+) -> Preprocess:
+    """Return the preprocessing for a new run.
+
+    Args:
+        split: The training images.
+        size: The input's size, if the user chose one.
+        start: The preprocessing of the weights that the run starts from, if any.
+    """
+    survey = _Survey.of(split)
+    preprocess = _from_scratch(split, survey) if start is None else _adapted(start, survey)
+    if size is not None:
+        preprocess = preprocess.resized(size)
+    if survey.is_kept_whole and isinstance(preprocess.resize, int):
+        (height, width), (rows, columns) = survey.usual_size, preprocess.shape[1:]
+        stretch = max(height * columns, width * rows) / min(height * columns, width * rows)
+        if stretch > (1 if start is None else _PHOTO_RATIO):
+            return replace(preprocess, resize=(rows, columns))
+    return preprocess
+
+
+def with_pixel_range(preprocess: Preprocess, split: Split) -> Preprocess:
+    """Give a model of 8-bit images one range for all the deeper images that it is to score."""
+    if preprocess.pixel_range is not None or preprocess.top_byte:
+        return preprocess
+    looks = _each(split.sample(_FIRST_LOOK, _FIRST_LOOK), _look)
+    if not any(isinstance(look, _Look) and look.extremes for look in looks):
+        return preprocess
+    extremes = _Survey.of(split).extremes
+    return replace(preprocess, pixel_range=extremes and extremes.usual_range())
+
+
+def _from_scratch(split: Split, survey: _Survey) -> Preprocess:
+    resize, crop = _whole(survey) if survey.is_kept_whole else _centre_square(survey)
+    channels = 3 if survey.is_colour else 1
+    unscaled = Preprocess(
+        mode="RGB" if survey.is_colour else "L",
+        resize=resize,
+        crop=crop,
+        mean=(0,) * channels,
+        std=(1,) * channels,
+        pixel_range=survey.extremes and survey.extremes.best_range(),
+    )
+    count = _MEASURED_VALUES // (channels * math.prod(survey.usual_size))
+    mean, std = _statistics(split.spread(min(max(count, _FIRST_LOOK), _MOST_MEASURED)), unscaled)
+    return replace(unscaled, mean=mean, std=std)
+
+
+def _adapted(start: Preprocess, survey: _Survey) -> Preprocess:
+    """The pixel range belongs to the data, so another set's is kept only if it suits this one."""
+    extremes = survey.extremes
+    if extremes is None or (start.pixel_range and extremes.suits(start.pixel_range)):
+        return start
+    return replace(start, pixel_range=extremes.best_range(), top_byte=False)
+
+
+def _whole(survey: _Survey) -> tuple[Size, Size]:
+    """Keep the shape, with at most the pixels of a photo's crop."""
+    size = survey.usual_size
+    if (scale := _PHOTO_CROP / math.sqrt(math.prod(size))) < 1:
+        sides = (max(1, round(side * scale)) for side in size)
+        height, width = (side - side % 8 if side > 32 else side for side in sides)
+        size = height, width
+    size = min(size[0], MAX_SIDE), min(size[1], MAX_SIDE)
+    is_square = (survey.sizes[:, 0] == survey.sizes[:, 1]).all()
+    return size[0] if is_square else size, size[0] if size[0] == size[1] else size
+
+
+def _centre_square(survey: _Survey) -> tuple[Size, Size]:
+    side = int(np.median(survey.sizes.min(axis=1)))
+    return (_PHOTO_RESIZE, _PHOTO_CROP) if side > _PHOTO_CROP else (side, side)
+
+
+def _statistics(split: Split, preprocess: Preprocess) -> tuple[Any, Any]:
+    """Return each channel's mean and deviation. Every image counts alike, whatever its size."""
+
+    def shares(image: ImageLike) -> NDArray[np.float64]:
+        picture = preprocess.decode(image, _PHOTO_RESIZE)
+        return np.reshape(picture.histogram(), (-1, 256)) / math.prod(picture.size)
+
+    sample = _each(split, shares)
+    if not (histograms := [each for each in sample if not isinstance(each, str)]):
+        raise DataError(f"none of the sampled images can be read. For one: {sample[0]}")
+    histogram, levels = np.mean(histograms, axis=0), np.arange(256)
+    mean = histogram @ levels
+    std = np.sqrt((histogram * (levels - mean[:, None]) ** 2).sum(axis=1)).round(2).clip(min=1)
+    return mean.round(2 if std.max() > 1 else 0), std  # Fractions alone look like the 0-1 scale.
+
+
+def _look_further(split: Split) -> list[_Look]:
+    if isinstance(split.images, np.ndarray) and split.images.ndim == 4:
+        return [_look_at_stack(stack) for stack in split.stacks()]
+    chosen = split if len(split) <= _MOST_FILES else split.sample(_MOST_FILES // 2, _MOST_FILES)
+    looks = _each(chosen, lambda image: None if is_8_bit_grey(image) else _look(image))
+    return [look for look in looks if isinstance(look, _Look)]
+
+
+def _each(split: Split, measure: Callable[[Any], T]) -> list[T | str]:
+    """Measure every image, or say what is wrong with it. Training rejects those later."""
+    attempt = partial(split.attempt, measure)
+    if isinstance(split.images, np.ndarray):
+        return list(map(attempt, range(len(split))))
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        return list(threads.map(attempt, range(len(split))))
+
+
+def _look(image: ImageLike) -> _Look:
+    pixels = read(image, _PHOTO_RESIZE)
+    if isinstance(pixels, np.ndarray):
+        with naming(image):
+            return _look_at_stack(pixels[None])
+    return _Look((pixels.height, pixels.width), _is_colour(pixels), None)
+
+
+def _look_at_stack(images: NDArray[Any]) -> _Look:
+    is_colour = bool((images[..., 1:3] != images[..., :1]).any())
+    extremes = None if images.dtype == np.uint8 else Extremes.of(images)
+    return _Look((images.shape[1], images.shape[2]), is_colour, extremes)
+
+
+def _is_colour(picture: Image.Image) -> bool:
+    if is_8_bit_grey(picture):
+        return False
+    red, *others = (picture if picture.mode == "RGB" else decode(picture, "RGB")).split()
+    return any(ImageChops.difference(red, other).getbbox() for other in others)
 
 
 def default_preprocess(split: Split) -> Preprocess:
-    """Small images keep their size, and photos get 224 pixels. Grey stays grey."""
-    images: Any = split.images
-    if isinstance(images, np.ndarray):
-        side, is_grey = min(images.shape[1:3]), images.shape[3] == 1
-        pixels = images[:: max(1, images.size // _SAMPLED_VALUES)][..., :3]
-    else:
-        chosen = split.spread(_SAMPLED_FILES)
-        with ThreadPoolExecutor() as threads:
-            attempts = list(threads.map(partial(chosen.attempt, _shrunk), range(len(chosen))))
-        if not (sample := [image for image in attempts if not isinstance(image, str)]):
-            raise DataError(f"none of the sampled images can be read. For one: {attempts[0]}")
-        side = int(np.median([min(image.shape[:2]) for image in sample]))
-        pixels = np.concatenate([image.reshape(-1, 3) for image in sample])
-        is_grey = bool((pixels == pixels[:, :1]).all())
-    planes = [pixels[..., channel].ravel() for channel in range(1 if is_grey else 3)]
-    preprocess = Preprocess(
-        mode="L" if is_grey else "RGB",
-        resize=min(side, _PHOTO_CROP),
-        crop=min(side, _PHOTO_CROP),
-        mean=tuple(plane.mean(dtype=np.float64).round(2) for plane in planes),
-        std=tuple(plane.std(dtype=np.float64).round(2).clip(min=1) for plane in planes),
-    )
-    return replace(preprocess, resize=_PHOTO_RESIZE) if side > _PHOTO_CROP else preprocess
-
-
-def _shrunk(image: Any) -> NDArray[np.uint8]:
-    picture = decode(image, "RGB", least_side=_PHOTO_RESIZE)
-    return np.asarray(picture.reduce(max(1, min(picture.size) // _PHOTO_RESIZE)))
+    return choose_preprocess(split)

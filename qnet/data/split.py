@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,10 @@ Labels = NDArray[np.int64]
 Batch = tuple[NDArray[np.float32], Labels]
 _BATCH_VALUES = 3 * 2**19
 _MOST_NAMED = 20
+_REMEDY = (
+    "Mend or remove it, or go without it: data.skip_corrupt=true to train, --skip-corrupt to eval"
+)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Split:
     def __getitem__(self, chosen: slice | Labels) -> "Split":
         return replace(self, images=self.images[chosen], labels=self.labels[chosen])
 
-    def attempt(self, fit: Callable[[Any], NDArray[Any]], index: int) -> NDArray[Any] | str:
+    def attempt(self, fit: Callable[[Any], T], index: int) -> T | str:
         """One image through `fit`, or what is wrong with it."""
         try:
             return fit(self.images[index])
@@ -72,18 +76,18 @@ class Split:
 
     def reject(self, problem: str) -> None:
         if self.skipped is None:
-            remedy = (
-                "To go without it, train with data.skip_corrupt=true or eval with --skip-corrupt"
-            )
-            raise DataError(f"{problem}\n{remedy}")
+            raise DataError(f"{problem}\n{_REMEDY}")
         self.skipped.note(problem)
 
     def loaded(self, preprocess: Preprocess | None) -> "Split":
         """In one array, resized and cropped. Without `preprocess` the samples stay as they are."""
-        if self.is_fitted or (
-            preprocess and preprocess.fits(self.images) and self.images.dtype == np.uint8
-        ):
+        if self.is_fitted:
             return self
+        if preprocess and isinstance(self.images, np.ndarray) and preprocess.fits(self.images):
+            if self.images.dtype == np.uint8:
+                return self
+            stacks = [preprocess.in_8_bits(stack) for stack in self.stacks()]
+            return replace(self, images=np.concatenate(stacks), is_fitted=True)
         images, kept = None, list[int]()
         attempt = partial(self.attempt, preprocess.fit if preprocess else np.asarray)
         with ThreadPoolExecutor(usable_cores() if preprocess else 1) as threads:
@@ -105,6 +109,11 @@ class Split:
         size = min(max(_BATCH_VALUES // sample_values, 32), 1024)
         return [self[start : start + size] for start in range(0, len(self), size)]
 
+    def stacks(self) -> list[NDArray[Any]]:
+        """Return images that are held in an array as views of a few megabytes each."""
+        images = np.asarray(self.images)
+        return np.array_split(images, max(1, min(len(images), images.size // _BATCH_VALUES)))
+
     def batches(self, preprocess: Preprocess | None) -> Iterator[Batch]:
         """Model inputs and labels for evaluation, in order."""
         values = np.prod(preprocess.shape) if preprocess else np.size(self.images[0])
@@ -120,7 +129,17 @@ class Split:
 
     def spread(self, count: int) -> "Split":
         """Up to `count` images from all over the split: always the same ones."""
-        return self[np.unique(np.linspace(0, len(self) - 1, count).astype(np.int64))]
+        return self[_spread(np.arange(len(self)), count)]
+
+    def sample(self, count: int, most_by_class: int) -> "Split":
+        """Return what `spread` does, and as many again that give each class an equal share.
+
+        Every class gets at least one image, unless there are more than `most_by_class` classes.
+        """
+        classes = self._by_class()
+        shares = [_spread(members, max(1, count // len(classes))) for members in classes]
+        by_class = _spread(np.concatenate(shares), most_by_class)
+        return self[np.union1d(_spread(np.arange(len(self)), count), by_class)]
 
     def first_of_each_class(self, count: int) -> "Split":
         return self[np.sort(np.concatenate([members[:count] for members in self._by_class()]))]
@@ -150,3 +169,8 @@ class Split:
     def _by_class(self) -> list[Labels]:
         order = np.argsort(self.labels, kind="stable")
         return np.split(order, np.flatnonzero(np.diff(self.labels[order])) + 1)
+
+
+def _spread(indices: Labels, count: int) -> Labels:
+    places = np.linspace(0, len(indices) - 1, count).astype(np.int64)
+    return indices if count >= len(indices) else indices[places]

@@ -32,6 +32,11 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm"),
 )
+UNREADABLE = (  # Of a camera's raw file, Pillow would at best find the thumbnail.
+    *(".heic", ".heif", ".hif", ".jxl", ".jxr", ".exr", ".hdr", ".svg", ".dcm", ".dicom"),
+    *(".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dng", ".erf", ".iiq", ".kdc", ".mrw", ".nef"),
+    *(".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".rwl", ".sr2", ".srf", ".srw", ".x3f"),
+)
 ARRAY_CHANNELS = (1, 3, 4)
 # Pillow keeps the high bytes of 16-bit colour. Told the other byte order, it keeps the low ones.
 _OTHER_ORDER = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
@@ -62,7 +67,7 @@ def decode(
                 picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype("u1"))
             return _opaque(picture, mode)
     pixels = read(image, least_side)
-    with _naming(image):
+    with naming(image):
         if isinstance(pixels, np.ndarray):
             if pixels.dtype != np.uint8:
                 stack = pixels[None]
@@ -106,19 +111,26 @@ def _opened(image: Any) -> Iterator[Image.Image]:
             raise DataError(
                 f"expected a path, PIL image or uint8 array, got {type(image).__name__}"
             )
-        with _naming(image):
+        with naming(image):
             picture = image if isinstance(image, Image.Image) else Image.open(source)
             if picture is not image and picture.width * picture.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if picture.format == "TIFF" and _name(image).lower().endswith(UNREADABLE):
+                raise UnidentifiedImageError
             yield picture
 
 
 @contextmanager
-def _naming(image: ImageLike) -> Iterator[None]:
+def naming(image: ImageLike) -> Iterator[None]:
+    """Turn any error into a `DataError` that names the image."""
     try:
         yield
+    except DataError as error:
+        raise DataError(f"{_name(image)}: {error}") from None
     except UnidentifiedImageError:
-        raise DataError(f"{_name(image)} is not an image in a known format") from None
+        name = _name(image)
+        advice = ". Convert it to JPEG or PNG" if name.lower().endswith(UNREADABLE) else ""
+        raise DataError(f"{name} is not an image in a known format{advice}") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         limit = f"the limit of {MAX_PIXELS:,} pixels"
         raise DataError(f"{_name(image)} has more than {limit}") from None
@@ -128,7 +140,7 @@ def _naming(image: ImageLike) -> Iterator[None]:
 
 def _name(image: ImageLike) -> str:
     if isinstance(image, np.ndarray | Image.Image):
-        return getattr(image, "filename", "") or "an image"
+        return os.fsdecode(getattr(image, "filename", "")) or "an image"
     return image.name if isinstance(image, EncodedImage) else str(image)
 
 

@@ -64,10 +64,16 @@ class Extremes:
     def best_range(self) -> PixelRange:
         """Return the usual range if it keeps enough levels, or else that of the values."""
         (low, high), usual = self._ends(), self.usual_range()
-        if usual is None:
-            return (low, high) if low < high else (low, low + max(1, abs(low)))
-        is_lossless = low == high or (self.is_whole and high <= 255)
-        return usual if is_lossless or high - low >= _LEAST_SHARE * usual[1] else (low, high)
+        if usual and (self.suits(usual) or low == high or (self.is_whole and high <= 255)):
+            return usual
+        return (low, high) if low < high else (low, low + max(1, abs(low)))
+
+    def suits(self, pixel_range: PixelRange) -> bool:
+        """Return whether the range holds the values, and leaves them enough levels."""
+        (low, high), (black, white) = self._ends(), pixel_range
+        margin = _OVERSHOOT * (white - black)
+        is_inside = black - margin <= low and high <= white + margin
+        return is_inside and high - low >= _LEAST_SHARE * (white - black)
 
     def _ends(self) -> PixelRange:
         """Stray pixels count, unless they would leave too few levels for all the others."""

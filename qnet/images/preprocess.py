@@ -12,7 +12,7 @@ from PIL import Image
 
 from qnet.errors import ArgumentError, DataError, suggest
 from qnet.images.decoding import ARRAY_CHANNELS, ImageLike, decode
-from qnet.images.depth import PixelRange
+from qnet.images.depth import PixelRange, to_8_bits, to_top_byte
 
 Size = int | tuple[int, int]  # one side, or a height and a width
 
@@ -158,6 +158,12 @@ class Preprocess:
         """Return whether these are an NHWC array that needs no resizing or cropping."""
         is_whole = self.resize in (self.crop, _pair(self.crop))
         return isinstance(images, np.ndarray) and images.shape[1:] == self._hwc and is_whole
+
+    def in_8_bits(self, images: NDArray[Any]) -> NDArray[np.uint8]:
+        """Apply the pixel range to a whole NHWC array, which is quicker than image by image."""
+        if images.dtype == np.uint8:
+            return images
+        return to_top_byte(images) if self.top_byte else to_8_bits(images, self.pixel_range)
 
     def decode(self, image: ImageLike, least_side: int | None = None) -> Image.Image:
         """Return the upright 8-bit picture. With `least_side`, a JPEG may come out smaller."""

@@ -29,7 +29,7 @@ class Teacher(nn.Module):
                 torch.tensor(values).view(-1, 1, 1)
                 for values in (ours.std, ours.mean, theirs.std, theirs.mean)
             )
-            gain, shift, self.size = std / own_std, (mean - own_mean) / own_std, theirs.crop
+            gain, shift, self.size = std / own_std, (mean - own_mean) / own_std, theirs.shape[1:]
         self.register_buffer("gain", gain)
         self.register_buffer("shift", shift)
 
@@ -43,7 +43,7 @@ class Teacher(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x * self.gain + self.shift
-        if self.size not in (None, x.shape[-1]):
+        if self.size not in (None, tuple(x.shape[2:])):
             x = F.interpolate(x, self.size, mode="bilinear", antialias=True)
         return self.model(x)
 

@@ -10,9 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import qnet
 from qnet.checkpoint import Checkpoint
+from qnet.data import Split
+from qnet.errors import FormatError
+from qnet.graph import read_graph, serialize
 from qnet.train.state import flattened
 
 V1 = Path(__file__).parent / "v1"
@@ -30,6 +34,29 @@ def test_the_packed_model_gives_its_scores_and_labels(device):
     assert (model.classes, model.preprocess) == (CLASSES, PREPROCESS)
     assert_scores(model(EXPECTED["inputs"]))
     assert "".join(p.label for p in model.predict(list(EXPECTED["images"]))) == "763773288326"
+
+
+def test_deep_images_are_read_as_they_were_also_after_rewriting(tmp_path):
+    (tmp_path / "new.qnet").write_bytes(serialize(read_graph(V1 / "model.qnet")))
+    values = np.arange(64).reshape(8, 8) * 63
+    Image.fromarray(values.astype(np.uint16)).save(tmp_path / "12 bits.png")
+    Image.fromarray((values / 9).astype(np.float32)).save(tmp_path / "float.tif")
+    arrays = {"uint16": (values, values >> 8), "float32": (values / 4000, values / 4000 * 255)}
+    for path in (V1 / "model.qnet", tmp_path / "new.qnet"):
+        preprocess = qnet.load(path).preprocess
+        pixels = preprocess.pixels([tmp_path / "12 bits.png", tmp_path / "float.tif"])
+        assert np.array_equal(pixels[..., 0], [values >> 8, (values // 9).clip(max=255)])
+        for dtype, (stored, expected) in arrays.items():
+            split = Split(stored.astype(dtype)[None, ..., None], np.zeros(1, np.int64))
+            assert np.array_equal(split.loaded(preprocess).images.squeeze(), expected.round())
+
+
+def test_damage_is_still_noticed(tmp_path):
+    content = (V1 / "model.qnet").read_bytes()
+    for damaged in (content[:-1] + bytes([content[-1] ^ 1]), content.replace(b"77.89", b"77.88")):
+        (tmp_path / "m.qnet").write_bytes(damaged)
+        with pytest.raises(FormatError, match="checksum is wrong"):
+            qnet.load(tmp_path / "m.qnet")
 
 
 def test_every_kind_of_node_gives_its_scores(device):

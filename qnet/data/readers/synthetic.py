@@ -1,5 +1,8 @@
 """Random images with random labels, for timing."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from qnet.data.dataset import Dataset
@@ -8,13 +11,14 @@ from qnet.data.split import Split
 _TRAINING_IMAGES, _VALIDATION_IMAGES = 4096, 64
 
 
-def read(size: int = 224, classes: int = 1000) -> Dataset:
+def read(size: int | Sequence[int] = 224, classes: int = 1000) -> Dataset:
     random = np.random.default_rng(0)
+    shape = (*np.broadcast_to(size, 2).tolist(), 3)
 
     def split(count: int) -> Split:
-        words = random.bit_generator.random_raw(count // 8 * size * size * 3)  # `bytes` is slow.
+        words = random.bit_generator.random_raw(count // 8 * math.prod(shape))  # `bytes` is slow.
         images = words.view(np.uint8)
-        return Split(images.reshape(count, size, size, 3), random.integers(classes, size=count))
+        return Split(images.reshape(count, *shape), random.integers(classes, size=count))
 
     splits = {"train": split(_TRAINING_IMAGES), "val": split(_VALIDATION_IMAGES)}
     return Dataset(tuple(map(str, range(classes))), splits)
