@@ -1,19 +1,43 @@
 """Hugging Face models: fetching one, and reading the preprocessing that comes with it."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from qnet.errors import FileError, FormatError, first_line
 from qnet.files import read_bytes
 from qnet.images import Preprocess
+from qnet.images.preprocess import Size
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _TIMM, _TRANSFORMERS = "config.json", "preprocessor_config.json"
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_TIMM_DEFAULTS = {
+    "input_size": (3, 224, 224),
+    "interpolation": "bicubic",
+    "crop_pct": 0.875,
+    "crop_mode": "center",
+    "mean": _IMAGENET_MEAN,
+    "std": _IMAGENET_STD,
+}
+_TRANSFORMERS_DEFAULTS = {
+    "do_resize": True,
+    "do_center_crop": False,
+    "do_rescale": True,
+    "rescale_factor": 1 / 255,
+    "do_normalize": True,
+}
+_CONVNEXT_DEFAULTS = {  # transformers' ResNets use ConvNeXt's image processor.
+    "size": 384,
+    "crop_pct": 0.875,
+    "resample": Image.Resampling.BICUBIC,
+    "image_mean": 0.5,
+    "image_std": 0.5,
+}
+_CONVNEXT_UNCROPPED = 384  # From this size on, it stretches the whole image.
 
 
 def download(name: str) -> Path:
@@ -33,40 +57,111 @@ def download(name: str) -> Path:
         except Exception as error:  # The types depend on its HTTP library.
             failures.append(first_line(error))
             continue
-        if "pretrained_cfg" not in _json(config):
-            with suppress(OSError):
-                hf_hub_download(name, _TRANSFORMERS)
+        if _timm_settings(_json(config)):
+            return weights
+        try:
+            hf_hub_download(name, _TRANSFORMERS)
+        except Exception as error:  # A model may lack this file, but a failure is no proof of that.
+            if getattr(getattr(error, "response", None), "status_code", None) != 404:
+                failures.insert(0, first_line(error))
+                break
         return weights
     raise FileError(
         f"{name} is not a file, and cannot be fetched from Hugging Face ({failures[0]}). Offline, "
-        f"download its {WEIGHT_FILES[0]} and {_TIMM} into a folder, and name that"
+        f"download its {WEIGHT_FILES[0]} and its .json files into a folder, and name that"
     )
 
 
 def preprocessing_beside(weights: Path) -> Preprocess:
-    """What timm's or transformers' config in the same folder says, or else torchvision's usual."""
-    timm = _json(weights.with_name(_TIMM)).get("pretrained_cfg")
+    """Return what timm's or transformers' config in that folder says, or else torchvision's."""
+    timm = _timm_settings(_json(weights.with_name(_TIMM)))
     other = _json(weights.with_name(_TRANSFORMERS))
     try:
-        if timm:
-            size, share = timm["input_size"][-1], timm["crop_pct"]
-            return _preprocess(size, share, timm["interpolation"], timm["mean"], timm["std"])
-        if other:
-            size = (
-                other["size"] if isinstance(other["size"], int) else other["size"]["shortest_edge"]
-            )
-            method = Image.Resampling(other["resample"]).name.lower()
-            return _preprocess(
-                size, other["crop_pct"], method, other["image_mean"], other["image_std"]
-            )
-    except (KeyError, TypeError, ValueError) as error:
-        raise FormatError(f"cannot read the preprocessing in {weights.parent}: {error!r}") from None
-    return _preprocess(224, 0.875, "bilinear", _IMAGENET_MEAN, _IMAGENET_STD)
+        if other and not timm:
+            return _as_transformers(_stated(other))
+        return _as_timm(_TIMM_DEFAULTS | _stated(timm or {"interpolation": "bilinear"}))
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        file = weights.with_name(_TIMM if timm else _TRANSFORMERS)
+        raise FormatError(f"cannot use the preprocessing in {file}: {reason}") from None
 
 
-def _preprocess(size: int, crop_share: float, method: str, mean: Any, std: Any) -> Preprocess:
-    mean, std = (tuple(round(255 * value, 4) for value in values) for values in (mean, std))
-    return Preprocess(resize=int(size / crop_share), filter=method, crop=size, mean=mean, std=std)
+def _timm_settings(config: dict[str, Any]) -> Any:
+    """Older files have them at the top level, beside `architecture`."""
+    return config.get("pretrained_cfg") or (config if "architecture" in config else None)
+
+
+def _stated(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _as_timm(settings: dict[str, Any]) -> Preprocess:
+    channels, height, width = settings["input_size"]
+    rows, columns = (int(side / settings["crop_pct"]) for side in (height, width))
+    mode = settings["crop_mode"]
+    if mode != "squash" and (mode != "center" or height != width):
+        raise ValueError(f"qnet has no crop_mode {mode!r} for an input of {height}×{width}")
+    return Preprocess(
+        mode="L" if channels == 1 else "RGB",
+        resize=(rows, columns) if mode == "squash" else rows,
+        filter=settings["interpolation"],
+        crop=height if height == width else (height, width),
+        mean=_in_pixels(settings["mean"], 1 / 255, channels),
+        std=_in_pixels(settings["std"], 1 / 255, channels),
+    )
+
+
+def _as_transformers(stated: dict[str, Any]) -> Preprocess:
+    kind = stated.get("image_processor_type") or stated.get("feature_extractor_type", "ConvNext")
+    is_convnext = kind.startswith("ConvNext")
+    settings = _TRANSFORMERS_DEFAULTS | (_CONVNEXT_DEFAULTS if is_convnext else {}) | stated
+    if not settings["do_resize"] or settings.get("do_pad"):
+        raise ValueError("qnet resizes every image and pads none. Set do_resize and unset do_pad")
+    resize, crop = _convnext_sizes(settings) if is_convnext else _plain_sizes(settings)
+    factor = settings["rescale_factor"] if settings["do_rescale"] else 1
+    mean, std = (0, 1)
+    if settings["do_normalize"]:
+        mean, std = settings["image_mean"], settings["image_std"]
+    channels = 1 if np.shape(mean) == (1,) else 3
+    return Preprocess(
+        mode="L" if channels == 1 else "RGB",
+        resize=resize,
+        filter=Image.Resampling(settings["resample"]).name.lower(),
+        crop=_sides(settings["crop_size"]) if settings["do_center_crop"] else crop,
+        mean=_in_pixels(mean, factor, channels),
+        std=_in_pixels(std, factor, channels),
+        floor_crop=True,
+    )
+
+
+def _convnext_sizes(settings: dict[str, Any]) -> tuple[Size, Size]:
+    size = settings["size"]
+    side = size if isinstance(size, int) else size["shortest_edge"]
+    is_cropped = side < _CONVNEXT_UNCROPPED
+    return int(side / settings["crop_pct"]) if is_cropped else (side, side), side
+
+
+def _plain_sizes(settings: dict[str, Any]) -> tuple[Size, Size]:
+    """Before a crop, processors differ on whether a bare number is a shorter side or a square."""
+    size, is_cropped = settings["size"], settings["do_center_crop"]
+    if "crop_pct" not in settings:
+        if isinstance(size, int) and not is_cropped:
+            return (size, size), size
+        if isinstance(size, dict) and size.keys() == {"height", "width"}:
+            return (size["height"], size["width"]), _sides(size)
+        if isinstance(size, dict) and size.keys() == {"shortest_edge"} and is_cropped:
+            return size["shortest_edge"], size["shortest_edge"]
+    raise ValueError(f"qnet does not know how this image processor resizes to {size}")
+
+
+def _sides(size: Any) -> Size:
+    height, width = (size, size) if isinstance(size, int) else (size["height"], size["width"])
+    return height if height == width else (height, width)
+
+
+def _in_pixels(values: Any, factor: float, channels: int) -> tuple[float, ...]:
+    """Return a mean or deviation that applies after `pixel * factor`, on the 0-255 scale."""
+    return tuple(round(value / factor, 4) for value in np.broadcast_to(values, channels).tolist())
 
 
 def _json(path: Path) -> dict[str, Any]:
