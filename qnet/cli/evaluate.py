@@ -1,5 +1,7 @@
+"""`qnet eval`: accuracy on labelled images."""
+
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -30,13 +32,13 @@ def run(
 
     classifier = open_classifier(model, device, threads, imports)
     dataset = open_dataset(data, data_format)
+    if dataset.description:
+        say(f"Data: {dataset.description}")
     split = split or dataset.evaluation_name
     if split == "all":
         say(f"{data} has no splits, so all of it is scored, also any images that were trained on")
     skipped = Skipped() if skip_corrupt else None
-    answers = classifier.score(
-        replace(dataset.split_for(classifier.classes, split), skipped=skipped)
-    )
+    answers = classifier.score(dataset.split_for(classifier.classes, split, skipped))
     classes, left_out = answers.by_class(classifier.classes), len(skipped or ())
     if as_json:
         totals = {"top1": answers.top1, "top5": answers.top5, "count": answers.count}

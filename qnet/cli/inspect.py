@@ -1,3 +1,5 @@
+"""`qnet inspect`: what a model file holds."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING
 

@@ -37,8 +37,9 @@ class Graph:
                 raise FormatError(f"node {node.name!r} ({node.op}): {error}") from None
         require(self.output in self.specs, f"no node computes the output {self.output!r}")
         if self.classes is not None:
+            is_binary = self.output_shape == (1,) and len(self.classes) == 2  # one logit
             require(
-                self.output_shape == (len(self.classes),),
+                is_binary or self.output_shape == (len(self.classes),),
                 f"{len(self.classes)} class names for an output of shape {self.output_shape}. Give "
                 "one for each output, with no heading",
             )
@@ -63,6 +64,14 @@ class Graph:
     @property
     def output_shape(self) -> tuple[int, ...]:
         return self.specs[self.output].shape
+
+    @property
+    def ends_in_sigmoid(self) -> bool:
+        """Whether the outputs are probabilities already."""
+        nodes, name = {node.name: node for node in self.nodes}, self.output
+        while name in nodes and nodes[name].op == "reshape":
+            name = nodes[name].inputs[0]
+        return name in nodes and nodes[name].op == "sigmoid"
 
     def uses(self) -> Counter[str]:
         """How often each value is read, counting the graph's output."""

@@ -22,6 +22,11 @@ class ClassScore:
     recall: float | None
 
 
+def class_scores(scores: Floats) -> Floats:
+    """Return a score for each class. A lone logit is class 1's, against 0 for class 0."""
+    return np.hstack([np.zeros_like(scores), scores]) if scores.shape[1] == 1 else scores
+
+
 def percent_equal(a: Indices, b: Indices) -> float:
     return 100 * int((a == b).sum()) / len(a)
 
@@ -34,6 +39,7 @@ class Answers:
 
     @classmethod
     def of(cls, scores: Floats, labels: Indices) -> "Answers":
+        scores = class_scores(scores)
         if labels.max() >= scores.shape[1]:
             raise DataError(
                 f"the data has class number {labels.max()}, but the model has only "

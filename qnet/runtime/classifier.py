@@ -1,72 +1,125 @@
 """Predictions and accuracy for anything that maps a batch to class scores."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from qnet.errors import ArgumentError, DataError
+from qnet.errors import ArgumentError, DataError, FileError, QNetError
 from qnet.graph import Floats
 from qnet.images import ImageLike, Preprocess
-from qnet.runtime.answers import Answers
+from qnet.runtime.answers import Answers, class_scores
 
 if TYPE_CHECKING:
     from qnet.data.split import Batch, Split
 
 _BATCH = 32
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """An image's likeliest class: its name, its position and its probability."""
+
     label: str
     index: int
     probability: float
 
 
 class Classifier:
-    """A model with its class names and preprocessing: a checkpoint and its packed file alike."""
+    """A model with its class names and preprocessing: a checkpoint and its packed file alike.
+
+    Args:
+        run: Maps a batch of inputs to a score for each class, or to one for two classes.
+        classes: The class names, if any.
+        preprocess: How images become inputs, if that is known.
+        ends_in_sigmoid: Whether the scores are probabilities rather than logits.
+    """
 
     def __init__(
         self,
         run: Callable[[Floats], Floats],
         classes: tuple[str, ...] | None,
         preprocess: Preprocess | None,
+        ends_in_sigmoid: bool = False,
     ) -> None:
         self._run = run
         self.classes = classes
         self.preprocess = preprocess
+        self._ends_in_sigmoid = ends_in_sigmoid
 
     def __call__(self, x: Floats) -> Floats:
         return self._run(x)
 
     def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Prediction]:
-        """The likeliest class of each path, PIL image or uint8 array. One image gives one item."""
-        preprocess, waiting = self._require_preprocess(), iter(_several(images))
-        predictions = []
-        while batch := list(islice(waiting, _BATCH)):
-            for scores in self._scores(preprocess(batch)):
-                index = int(scores.argmax())
-                label = self.classes[index] if self.classes else str(index)
-                probability = 1 / np.exp(scores - scores[index]).sum(dtype=np.float64)
-                predictions.append(Prediction(label, index, float(probability)))
-        return predictions
+        """Return the likeliest class of each image.
+
+        Args:
+            images: Paths, PIL images or arrays. One image gives a list of one answer.
+        """
+        preprocess = self._require_preprocess()
+        batches = _in_batches(preprocess.each(images))
+        return [answer for batch in batches for answer in self._predictions(preprocess(batch))]
+
+    def predict_readable(
+        self, paths: Iterable[str], report: Callable[[QNetError], None]
+    ) -> Iterator[tuple[str, Prediction]]:
+        """Yield each file that can be read with its answer, and `report` each of the others."""
+        preprocess = self._require_preprocess()
+
+        def readable() -> Iterator[tuple[str, Floats]]:
+            for path in paths:
+                try:
+                    yield path, preprocess(path)
+                except (DataError, FileError) as error:
+                    report(error)
+
+        for batch in _in_batches(readable()):
+            names, inputs = zip(*batch, strict=True)
+            yield from zip(names, self._predictions(np.concatenate(inputs)), strict=True)
 
     def answers(self, batches: "Iterable[Batch]") -> Answers:
+        """Return the answers on batches of inputs and labels."""
         return Answers.joined([Answers.of(self._scores(x), labels) for x, labels in batches])
 
     def score(self, split: "Split") -> Answers:
-        answers = self.answers(split.batches(self._require_preprocess()))
+        """Return the answers on labelled images."""
+        from qnet.data.sampling import with_pixel_range
+
+        if self.classes is not None and len(self.classes) == 1:
+            raise DataError(
+                "the model names only one class. For its accuracy, export it with two: the class "
+                "of a low output, then that of a high one"
+            )
+        answers = self.answers(split.batches(with_pixel_range(self._require_preprocess(), split)))
         if not answers.count:
             raise DataError("none of the images can be read")
         return answers
 
+    def _predictions(self, x: Floats) -> Iterator[Prediction]:
+        for scores in self._scores(x):
+            shares = scores.astype(np.float64)
+            if not self._ends_in_sigmoid:
+                shares = np.exp(shares - shares.max())
+                shares /= shares.sum()
+            if self.classes is not None and len(self.classes) == 1:
+                yield Prediction(self.classes[0], 0, float(shares[1]))
+                continue
+            index = int(scores.argmax())
+            label = self.classes[index] if self.classes else str(index)
+            yield Prediction(label, index, float(shares[index]))
+
     def _scores(self, x: Floats) -> Floats:
+        """Return a column for each class, and two for a model with one output."""
         scores = self(x)
-        if scores.size != len(scores) * scores.shape[1]:
+        if any(side != 1 for side in scores.shape[2:]):
             raise ArgumentError(f"the model returns {scores.shape[1:]} a sample, not class scores")
-        return scores.reshape(scores.shape[:2])
+        scores = scores.reshape(len(scores), -1)
+        if self._ends_in_sigmoid and scores.shape[1] == 1:
+            return np.hstack([1 - scores, scores])
+        return class_scores(scores)
 
     def _require_preprocess(self) -> Preprocess:
         if self.preprocess is None:
@@ -78,8 +131,7 @@ class Classifier:
         return self.preprocess
 
 
-def _several(images: ImageLike | Iterable[ImageLike]) -> Iterable[ImageLike]:
-    if isinstance(images, np.ndarray):
-        is_batch = images.ndim == 4 or (images.ndim == 3 and images.shape[2] not in (1, 3, 4))
-        return list(images) if is_batch else [images]
-    return images if isinstance(images, Iterable) and not isinstance(images, str) else [images]
+def _in_batches(items: Iterable[T]) -> Iterator[list[T]]:
+    waiting = iter(items)
+    while batch := list(islice(waiting, _BATCH)):
+        yield batch

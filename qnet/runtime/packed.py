@@ -27,7 +27,7 @@ class PackedModel(Classifier):
     ) -> None:
         self.graph, self.device = graph, str(device)
         engine = _engine(graph, self.device, threads, precision, cuda_graph)
-        super().__init__(engine, graph.classes, graph.preprocess)
+        super().__init__(engine, graph.classes, graph.preprocess, graph.ends_in_sigmoid)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
