@@ -3,10 +3,15 @@
 import math
 import os
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
-_CPU_INFO = Path("/proc/cpuinfo")
+_PROC = Path("/proc")
+_MEMORY_FILES = {  # Limits, usage and the prefix of counters, in control groups of version 2 and 1.
+    "": (["memory.max", "memory.high"], "memory.current", ""),
+    "memory": (["memory.limit_in_bytes"], "memory.usage_in_bytes", "total_"),
+}
 
 
 def usable_cores() -> int:
@@ -16,8 +21,18 @@ def usable_cores() -> int:
     return min(cores, _quota() or cores)
 
 
+def free_memory() -> int:
+    """The bytes that can still be taken, within a container's or a job's limit. 0 if unknown."""
+    return max(0, min([1024 * _counters(_PROC / "meminfo").get("MemAvailable", 0), *_headrooms()]))
+
+
+def machine_id() -> str:
+    """A name that all processes and containers on this machine share."""
+    return _read(_PROC / "sys/kernel/random/boot_id") or platform.node()
+
+
 def processor_name() -> str:
-    lines = _read(_CPU_INFO).splitlines()
+    lines = _read(_PROC / "cpuinfo").splitlines()
     names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
     return next(names, platform.machine())
 
@@ -29,6 +44,26 @@ def _quota() -> int | None:
         case [quota, period] if quota.isdigit():
             return math.ceil(int(quota) / int(period))
     return None
+
+
+def _headrooms() -> Iterator[int]:
+    """What is left under each memory limit above this process. Cached files count as free."""
+    for line in _read(_PROC / "self/cgroup").splitlines():
+        _, controllers, own = line.split(":", 2)
+        if controllers not in _MEMORY_FILES:
+            continue
+        group, (limit_files, usage, prefix) = Path(own.lstrip("/")), _MEMORY_FILES[controllers]
+        for folder in (_CGROUPS / controllers / path for path in (group, *group.parents)):
+            texts = (_read(folder / name).strip() for name in limit_files)
+            if limits := [int(text) for text in texts if text.isdigit()]:
+                counters = _counters(folder / "memory.stat")
+                cached = sum(counters.get(f"{prefix}{s}_file", 0) for s in ("active", "inactive"))
+                yield min(limits) - int(_read(folder / usage) or 0) + cached
+
+
+def _counters(path: Path) -> dict[str, int]:
+    lines = (line.split() for line in _read(path).splitlines())
+    return {name.rstrip(":"): int(value) for name, value, *_ in lines}
 
 
 def _read(path: Path) -> str:

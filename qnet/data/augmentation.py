@@ -24,6 +24,7 @@ class Augmenter:
         device: torch.device,
     ) -> None:
         self.config, self.classes, self.device = config, classes, device
+        self.input_shape = input_shape
         self.size = np.array(input_shape[1:])
         if len(self.size) != 2 and (config.crop or config.flip or config.cutout or config.cutmix):
             raise ConfigError(f"data.augment: only mixup suits inputs of shape {input_shape}")
@@ -37,7 +38,7 @@ class Augmenter:
         self.statistics = None
         if preprocess is not None:  # for a whole row, since three values at a time are slow
             pairs = torch.tensor([preprocess.mean, preprocess.std], device=device)
-            self.statistics = pairs[:, None].repeat(1, preprocess.crop, 1)
+            self.statistics = pairs[:, None].repeat(1, input_shape[2], 1)
 
     def __call__(
         self, x: Tensor, labels: Tensor, random: np.random.Generator, is_mild: bool = False

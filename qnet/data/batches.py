@@ -8,9 +8,11 @@ from torch import Tensor
 
 from qnet.config import DataConfig
 from qnet.data.augmentation import Augmenter
+from qnet.data.crops import RandomCrops
+from qnet.data.decoding import Source
 from qnet.data.order import Order
 from qnet.data.split import Split
-from qnet.data.streaming import Decoder, stream
+from qnet.data.streaming import Streaming, stream
 from qnet.data.transfer import to_device
 from qnet.images import Preprocess
 
@@ -29,7 +31,7 @@ def is_streamed(split: Split, preprocess: Preprocess | None, config: DataConfig)
 
 
 class TrainingBatches:
-    """Without `workers`, the split must be loaded already, and goes to the device whole."""
+    """Without `streaming`, the split must be loaded already, and goes to the device whole."""
 
     def __init__(
         self,
@@ -37,13 +39,15 @@ class TrainingBatches:
         preprocess: Preprocess | None,
         order: Order,
         augmenter: Augmenter,
-        workers: int | None = None,
+        streaming: Streaming | None = None,
         first_mild_step: float = math.inf,
     ) -> None:
         self._first_mild_step = first_mild_step
-        self.order, self.workers, self._augmenter = order, workers, augmenter
-        self._decoder = Decoder(split, preprocess, augmenter.config.resized_crop, order)
-        resident = () if workers is not None else (split.images, split.labels)
+        self.order, self._streaming, self._augmenter = order, streaming, augmenter
+        least_area = augmenter.config.resized_crop
+        crops = RandomCrops(preprocess, least_area) if preprocess and least_area else None
+        self._source = Source(split, preprocess, crops, augmenter.input_shape)
+        resident = () if streaming else (split.images, split.labels)
         self._resident = [torch.tensor(array, device=augmenter.device) for array in resident]
 
     def of(self, steps: range) -> Generator[tuple[Tensor, Tensor], None, None]:
@@ -54,8 +58,8 @@ class TrainingBatches:
 
     def _raw(self, steps: range) -> Iterator[tuple[Tensor, Tensor]]:
         device = self._augmenter.device
-        if self.workers is not None:
-            yield from stream(self._decoder, steps, self.workers, device)
+        if self._streaming:
+            yield from stream(self._source, self.order, steps, self._streaming, device)
             return
         images, labels = self._resident
         for step in steps:

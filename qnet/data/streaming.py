@@ -1,116 +1,150 @@
-"""Decoding training images in worker processes, for sets that do not live on the device."""
+"""Streaming training batches: forked workers read ahead, and the GPU decodes beside them."""
 
-import math
+import functools
 import os
-import random
 import signal
 import threading
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from itertools import cycle
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
+from qnet.data.cache import Gather, HostCache
+from qnet.data.crops import Integers
+from qnet.data.decoding import FILE_BYTES, Decoder, Done, Job, Source
+from qnet.data.nvjpeg import GpuDecoder, can_decode_on
 from qnet.data.order import Order
-from qnet.data.split import Split
+from qnet.data.transfer import pinned, shared_array, to_device
 from qnet.errors import DataError
-from qnet.images import ImageLike, Preprocess, decode
 
 _DECODING = 1  # a purpose of `Order.random`
-_WIDEST_RATIO = 4 / 3
+_JOBS_AHEAD = 2  # for each worker
 _MOST_SUBSTITUTES = 100  # tried for a batch in which every image is corrupt
 
 
-class Decoded(NamedTuple):
-    images: Tensor
-    labels: Tensor
-    problems: list[str]
-
-
-def random_resized_crop(
-    image: ImageLike, preprocess: Preprocess, least_area: float, draws: np.random.Generator
-) -> NDArray[np.uint8]:
-    """A random part, from `least_area` of the image to all of it, with a ratio of 3:4 to 4:3."""
-    area, stretch = draws.uniform(least_area, 1), _WIDEST_RATIO ** draws.uniform(-0.5, 0.5)
-    least_side = math.ceil(preprocess.crop * max(stretch, 1 / stretch) ** 2 / area**0.5)
-    picture = decode(image, preprocess.mode, least_side=least_side)
-    whole = np.array(picture.size)
-    part = math.sqrt(area * whole.prod()) * np.array([stretch, 1 / stretch])
-    part = np.minimum(part / max(1, *(part / whole)), whole)
-    corner = draws.random(2) * (whole - part)
-    return preprocess.part_of(picture, (*corner, *np.minimum(corner + part, whole)))
-
-
 @dataclass(frozen=True)
-class Decoder(Dataset[Decoded]):
-    """Item n is the batch of step n. Others of that batch stand in for its corrupt images."""
+class Streaming:
+    """How one rank streams. With no workers, the training process does their part."""
 
-    split: Split
-    preprocess: Preprocess | None
-    least_area: float | None
-    order: Order
-
-    def __getitem__(self, step: int) -> Decoded:
-        draws, indices = self.order.random(step, _DECODING), self.order.indices(step)
-        states = random.getstate(), np.random.get_state()
-        with torch.random.fork_rng(devices=[]):  # A user's Dataset may draw from any of these.
-            for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-                seed(int(draws.integers(2**32)))
-            try:
-                return self._decode(indices.tolist(), draws)
-            finally:
-                random.setstate(states[0])
-                np.random.set_state(states[1])
-
-    def _decode(self, indices: list[int], draws: np.random.Generator) -> Decoded:
-        def fit(image: Any) -> NDArray[Any]:
-            if self.preprocess is None:
-                return np.asarray(image)
-            if self.least_area is None:
-                return self.preprocess.fit(image)
-            return random_resized_crop(image, self.preprocess, self.least_area, draws)
-
-        good: list[tuple[NDArray[Any], int]] = []
-        problems = []
-        spares = draws.integers(len(self.split), size=_MOST_SUBSTITUTES).tolist()
-        for position, index in enumerate(indices + spares):
-            if good and position >= len(indices):
-                break
-            if isinstance(image := self.split.attempt(fit, index), str):
-                problems.append(image)
-            else:
-                good.append((image, index))
-        if not good:
-            return Decoded(torch.empty(0), torch.empty(0), problems)
-        images, chosen = zip(*(pair for _, pair in zip(indices, cycle(good))), strict=True)
-        labels = self.split.labels[list(chosen)]
-        return Decoded(torch.from_numpy(np.stack(images)), torch.from_numpy(labels), problems)
+    workers: int
+    cache: float = 0.0  # the share of the free host and GPU memory that decoded images may take
+    use_gpu: bool = False  # to decode, where it can
+    gather: Gather = lambda value: [value]
 
 
 def stream(
-    decoder: Decoder, steps: range, workers: int, device: torch.device
+    source: Source, order: Order, steps: range, settings: Streaming, device: torch.device
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The steps' batches on the device. The workers read ahead, across the ends of epochs."""
-    loader: DataLoader[Decoded] = DataLoader(
+    """The steps' images and labels on the device. Workers read across the ends of epochs."""
+    split, preprocess, crops, input_shape = source
+    workers = min(settings.workers, len(steps)) if hasattr(os, "fork") else 0
+    slots, batch_size = _JOBS_AHEAD * workers + 1, order.batch_size // order.ranks
+    shape = (*input_shape[1:], input_shape[0]) if preprocess else input_shape
+    images = shared_array((slots, batch_size, *shape), np.uint8 if preprocess else np.float32)
+    with ExitStack() as stack:
+        cache = HostCache(settings.cache, max(workers, 1), settings.gather)
+        stack.enter_context(closing(cache))
+        side, gpu = None, None
+        if device.type == "cuda":
+            side = _side_stream(device)
+            gpus = settings.gather(name := str(torch.cuda.get_device_properties(device).uuid))
+            if settings.use_gpu and crops and can_decode_on(device, crops):
+                gpu = GpuDecoder(crops, len(split), settings.cache / gpus.count(name), side)
+                stack.enter_context(closing(gpu))
+        files = shared_array((slots, batch_size * FILE_BYTES if gpu else 0), np.uint8)
+        decoder = Decoder(source, cache, images, files)
+        results = _in_workers(decoder, _jobs(order, steps, slots, gpu), workers)
+        if side:
+            stack.enter_context(pinned(images, device))  # after the fork, which hides pinned pages
+        for done in results:
+            if gpu and done.seconds:
+                gpu.note_workers_rate(max(workers, 1) * len(done.seconds) / sum(done.seconds))
+            batch = _upload(decoder, done, device, side)
+            if gpu:
+                _finish_on_gpu(decoder, done, batch, gpu)
+            batch, indices = _replace_corrupt(decoder, done, batch)
+            yield batch, to_device(split.labels[indices], device)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """For copying and decoding during a step. Its priority keeps it apart from a capture's."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def _jobs(order: Order, steps: range, slots: int, gpu: GpuDecoder | None) -> Iterator[Job]:
+    for step in steps:
+        indices, random = order.indices(step), order.random(step, _DECODING)
+        draws, seed = random.random((len(indices), 4)), int(random.integers(2**63))
+        is_on_gpu = gpu.has(indices) if gpu else np.zeros(len(indices), bool)
+        is_for_gpu = random.random(len(indices)) < (gpu.share_of_files() if gpu else 0)
+        yield Job(step % slots, indices, draws, seed, is_on_gpu, is_for_gpu)
+
+
+def _in_workers(decoder: Decoder, jobs: Iterator[Job], workers: int) -> Iterator[Done]:
+    """Forked workers inherit the buffers and a user's Dataset, and need no `__main__` guard."""
+    if not workers:
+        return map(decoder.__getitem__, jobs)
+    loader: DataLoader[Done] = DataLoader(
         decoder,
         batch_size=None,
-        sampler=steps,
+        sampler=jobs,
         num_workers=workers,
-        pin_memory=device.type == "cuda",
+        collate_fn=lambda done: done,
         worker_init_fn=_leave_signals_to_the_parent,
+        multiprocessing_context="fork",
         generator=torch.Generator(),  # or it would draw from the model's
+        prefetch_factor=_JOBS_AHEAD,
     )
-    for images, labels, problems in loader:
-        for problem in problems:
-            decoder.split.reject(problem)
-        if not len(labels):
-            raise DataError(f"{len(problems)} images in a row are corrupt. One: {problems[0]}")
-        yield images.to(device, non_blocking=True), labels.to(device, non_blocking=True)
+    return iter(loader)
+
+
+def _upload(
+    decoder: Decoder, done: Done, device: torch.device, side: torch.cuda.Stream | None
+) -> Tensor:
+    """A batch with the worker's images in their positions. Their slot is then free."""
+    slot = torch.from_numpy(decoder.images[done.job.slot])
+    ready = slot[: len(done.ready)]
+    if side:
+        with torch.cuda.stream(side):
+            ready = ready.to(device)
+        ready.record_stream(torch.cuda.current_stream(device))
+    batch = torch.empty_like(slot, device=device)
+    return batch.index_copy_(0, to_device(np.array(done.ready, np.int64), device), ready)
+
+
+def _finish_on_gpu(decoder: Decoder, done: Done, batch: Tensor, gpu: GpuDecoder) -> None:
+    job = done.job
+    gpu.crop_kept(batch, np.flatnonzero(job.is_on_gpu), job.indices, job.draws)
+    files = {position: decoder.files[job.slot, place] for position, place in done.files.items()}
+    if files and not gpu.crop_files(batch, files, job.indices, job.draws):
+        for position in files:
+            image = decoder.load(job.indices[position], job.draws[position], job.seed)
+            if isinstance(image, str):
+                done.problems[position] = image
+            else:
+                batch[position] = torch.tensor(image)
+
+
+def _replace_corrupt(decoder: Decoder, done: Done, batch: Tensor) -> tuple[Tensor, Integers]:
+    """The batch and its indices, with its other images standing in for the corrupt ones."""
+    job, split = done.job, decoder.source.split
+    if not done.problems:
+        return batch, job.indices
+    for _, problem in sorted(done.problems.items()):
+        split.reject(problem)
+    if len(good := np.setdiff1d(np.arange(len(batch)), list(done.problems))):
+        sources = np.resize(good, len(batch))
+        return batch[to_device(sources, batch.device)], job.indices[sources]
+    for index in np.random.default_rng(job.seed).integers(len(split), size=_MOST_SUBSTITUTES):
+        if not isinstance(image := decoder.load(index, job.draws[0], job.seed), str):
+            return batch.copy_(torch.tensor(image)), np.full(len(batch), index)
+        split.reject(image)
+    raise DataError(f"{len(batch) + _MOST_SUBSTITUTES} images in a row are corrupt. One: {image}")
 
 
 def _leave_signals_to_the_parent(_: int) -> None:

@@ -43,7 +43,8 @@ def move(x: Tensor, strengths: NDArray[np.float32]) -> Tensor:
     turn, shears, shifts = strengths[0], strengths[1:3], strengths[3:]
     cos, sin = np.cos(turn * _LARGEST_TURN), np.sin(turn * _LARGEST_TURN)
     (across, down), (left, top) = shears * _STRONGEST_SHEAR, shifts * 2 * _LARGEST_SHIFT
-    maps = np.array([[cos, across - sin, left], [down + sin, cos, top]], np.float32)
+    ratio = x.shape[2] / x.shape[1]  # The grid spans -1 to 1 both ways, which would warp a turn.
+    maps = np.array([[cos, across - sin / ratio, left], [down + sin * ratio, cos, top]], np.float32)
     planes = x.permute(0, 3, 1, 2)
     grid = F.affine_grid(to_device(maps.transpose(2, 0, 1), x.device), list(planes.shape), False)
     return F.grid_sample(planes, grid, "nearest", align_corners=False).permute(0, 2, 3, 1)

@@ -4,6 +4,8 @@ from qnet.config import Config
 from qnet.data.augmentation import Augmenter
 from qnet.data.batches import TrainingBatches
 from qnet.data.order import Order
+from qnet.data.split import Stored
+from qnet.data.streaming import Streaming
 from qnet.errors import ConfigError
 from qnet.machine import usable_cores
 from qnet.train.ranks import Ranks
@@ -24,10 +26,19 @@ def training_batches(config: Config, task: Task, ranks: Ranks) -> TrainingBatche
     augmenter = Augmenter(
         config.data.augment, task.preprocess, task.input_shape, len(task.classes), ranks.device
     )
-    workers = _workers(config, task, ranks) if task.is_streamed else None
+    streaming = _streaming(config, task, ranks) if task.is_streamed else None
     strong_epochs = config.train.epochs - config.data.augment.mild_epochs
     first_mild_step = strong_epochs * order.steps_per_epoch
-    return TrainingBatches(task.train, task.preprocess, order, augmenter, workers, first_mild_step)
+    return TrainingBatches(
+        task.train, task.preprocess, order, augmenter, streaming, first_mild_step
+    )
+
+
+def _streaming(config: Config, task: Task, ranks: Ranks) -> Streaming:
+    """Only files are cached: arrays are in memory already, and a user's items may be random."""
+    is_files = not task.is_user_dataset and isinstance(task.train.images, Stored)
+    cache = config.data.cache if is_files else 0
+    return Streaming(_workers(config, task, ranks), cache, is_files, ranks.gather)
 
 
 def _workers(config: Config, task: Task, ranks: Ranks) -> int:

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import Image
 
 from qnet import Preprocess
 from qnet.config import AugmentConfig
@@ -13,7 +12,7 @@ from qnet.data.augmentation import Augmenter
 from qnet.data.batches import TrainingBatches
 from qnet.data.order import Order
 from qnet.data.split import Stored
-from qnet.data.streaming import random_resized_crop
+from qnet.data.streaming import Streaming
 from qnet.errors import DataError
 
 PREPROCESS = Preprocess(resize=6, crop=6, mean=(0.5, 1.5, 2.5), std=(2, 3, 4))
@@ -26,7 +25,8 @@ def epoch(device, number=0, workers=None, split=SPLIT, **augment):
     augmenter = Augmenter(
         AugmentConfig(**augment), PREPROCESS, (3, 6, 6), 400, torch.device(device)
     )
-    batches = TrainingBatches(split, PREPROCESS, Order(400, 100, seed=0), augmenter, workers)
+    streaming = None if workers is None else Streaming(workers)
+    batches = TrainingBatches(split, PREPROCESS, Order(400, 100, seed=0), augmenter, streaming)
     steps = range(4 * number, 4 * number + 4)
     return [torch.cat(column).cpu() for column in zip(*batches.of(steps), strict=True)]
 
@@ -86,18 +86,6 @@ def test_targets_are_mixed_as_the_pixels_are(device, method):
     assert (x.std((2, 3)).max() > 1) == (method == "cutmix")
 
 
-def test_resized_crops_vary_in_place_and_area_within_their_bounds():
-    ramp = np.arange(256, dtype=np.uint8)
-    image = Image.fromarray(np.dstack(np.broadcast_arrays(ramp, ramp[:192, None], ramp * 0)))
-    preprocess, draws = replace(PREPROCESS, resize=64, crop=64), np.random.default_rng(0)
-    crops = np.array([random_resized_crop(image, preprocess, 0.25, draws) for _ in range(300)])
-    width, height = (np.ptp(crops[..., axis], axis=(1, 2)) * (64 / 63) for axis in (0, 1))
-    area, ratio = width * height / (256 * 192), width / height
-    assert 0.24 < area.min() < 0.3 < 0.85 < area.max() <= 1.01
-    assert 0.73 < ratio.min() < 0.8 < 1.25 < ratio.max() < 1.36
-    assert np.ptp(crops[:, 0, 0, 0]) > 80
-
-
 def load_all_but_every_tenth(index):
     return IMAGES[index] if index % 10 else f"/absent/{index}.jpg"
 
@@ -113,3 +101,20 @@ def test_a_streamed_corrupt_image_is_named_or_replaced_and_counted():
     assert len(split.loaded(PREPROCESS)) == 360
     with pytest.raises(DataError, match="in a row are corrupt"):
         epoch("cpu", workers=0, split=split[np.zeros(400, np.int64)])
+
+
+@pytest.mark.parametrize("workers", [None, 0])
+def test_oblong_images_take_every_augmentation(device, workers):
+    preprocess = replace(PREPROCESS, resize=(4, 9), crop=(4, 9))
+    split, order = Split(IMAGES.reshape(400, 4, 9, 3), SPLIT.labels), Order(400, 100, seed=0)
+    streaming = None if workers is None else Streaming(workers)
+
+    def first_batch(**augment):
+        config = AugmentConfig(**augment)
+        augmenter = Augmenter(config, preprocess, (3, 4, 9), 400, torch.device(device))
+        [(x, _)] = TrainingBatches(split, preprocess, order, augmenter, streaming).of(range(1))
+        return x.cpu()
+
+    assert np.array_equal(first_batch(), preprocess(split.images[order.indices(0)]))
+    x = first_batch(crop=2, flip=True, cutout=3, trivial=True, cutmix=1, resized_crop=0.5)
+    assert x.shape == (100, 3, 4, 9)

@@ -63,3 +63,9 @@ def test_about_one_image_in_fourteen_is_left_as_it_is(device):
     x = trivial.trivial_augment(images, np.random.default_rng(0))
     assert 90 < (x == images).flatten(1).all(1).sum() < 200  # A weak change may change nothing.
     assert len(x.unique(dim=0)) > 600
+
+
+def test_a_turn_does_not_warp_an_oblong_image():
+    x = torch.arange(4 * 12.0).view(1, 4, 12, 1)
+    strengths = np.array([[90 / 135], [0], [0], [0], [0]], np.float32)
+    assert torch.equal(trivial.move(x, strengths)[:, :, 4:8], x[:, :, 4:8].rot90(1, (1, 2)))

@@ -1,0 +1,177 @@
+"""Decoding JPEGs on the GPU beside the workers, through torchvision, and keeping them there."""
+
+import io
+import os
+import re
+import statistics
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image
+from torch import Tensor
+
+from qnet.data.crops import FAST_FILTERS, Draws, Integers, Pixels, RandomCrops
+from qnet.data.split import Split
+from qnet.images import EncodedImage
+from qnet.ops.backend import uses_kernels
+
+_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")  # Escaped bytes and restarts belong to a scan.
+_END_OF_IMAGE = b"\xff\xd9"
+_SAMPLINGS = (1, 1), (2, 1), (2, 2)  # of the luma: 4:4:4, 4:2:2 and 4:2:0
+_MODELS_STEPS = 8  # by which the model has taken its memory, that of a CUDA graph included
+_TIMED_BATCHES = 15
+
+
+def can_decode_on(device: torch.device, crops: RandomCrops) -> bool:
+    if not uses_kernels(device) or crops.preprocess.filter not in FAST_FILTERS:
+        return False
+    try:
+        Image.new(crops.preprocess.mode, (64, 64)).save(file := io.BytesIO(), "JPEG")
+        _decode([np.array(file.getbuffer())], crops, device)
+    except Exception:  # torchvision is missing, lacks nvJPEG, or was built for another torch.
+        return False
+    return True
+
+
+class PlainJpeg(NamedTuple):
+    content: Pixels
+    decoded_bytes: int
+
+
+def plain_jpeg(split: Split, index: int, crops: RandomCrops, most_bytes: int) -> PlainJpeg | None:
+    """An image's file, if it is small enough and nvJPEG reads it as the CPU would.
+
+    That is an upright, grey or YCbCr JPEG of one unbroken scan, and too small to be reduced.
+    """
+    # Whatever goes wrong here, the CPU's decoder will meet it too, and explain it.
+    with suppress(Exception), _open(split.images[index]) as file:
+        header = Image.open(file, formats=["JPEG"])
+        scan = file.tell()
+        if _is_plain(header, crops) and file.seek(0, os.SEEK_END) <= most_bytes:
+            file.seek(0)
+            end = _MARKER.search(content := file.read(), scan)
+            if end and end[0] == _END_OF_IMAGE:
+                size = header.width * header.height * crops.preprocess.shape[0]
+                return PlainJpeg(np.frombuffer(content, np.uint8, end.end()), size)
+    return None
+
+
+def _open(image: Any) -> BinaryIO:
+    return io.BytesIO(image.content) if isinstance(image, EncodedImage) else Path(image).open("rb")
+
+
+def _is_plain(header: Any, crops: RandomCrops) -> bool:
+    luma, *chroma = (component[:3] for component in header.layer)
+    return (
+        header.mode in ("L", crops.preprocess.mode)
+        and luma[1:] in _SAMPLINGS
+        and chroma in ([], [(2, 1, 1), (3, 1, 1)])
+        and header.info.get("adobe_transform", 1) == 1
+        and header.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        and min(header.size) < 2 * crops.least_side
+        and crops.is_modest(header)
+    )
+
+
+def _decode(files: Sequence[Pixels], crops: RandomCrops, device: torch.device) -> list[Tensor]:
+    import torchvision
+
+    mode = "GRAY" if crops.preprocess.mode == "L" else "RGB"
+    return torchvision.io.decode_jpeg([torch.from_numpy(file) for file in files], mode, device)
+
+
+class GpuDecoder:
+    """Makes the crops of the files that workers pass on, and of the images that it has kept.
+
+    It runs on the training thread, between steps, so it never meets a graph's capture. It decodes
+    on `stream`, while the GPU is busy with the step before. Of the `count` images it keeps the
+    first that fit in `share` of the GPU memory which the model leaves free.
+    """
+
+    def __init__(
+        self, crops: RandomCrops, count: int, share: float, stream: torch.cuda.Stream
+    ) -> None:
+        self._crops, self._share, self._stream = crops, share, stream
+        self._places = np.zeros((count, 3), np.int64)  # offset, height and width, or zeros
+        self._kept, self._used = torch.empty(0, dtype=torch.uint8, device=stream.device), 0
+        self._batches = self._images = self._bytes = 0  # decoded so far
+        self._own_rates: deque[float] = deque(maxlen=_TIMED_BATCHES)
+        self._workers_rates: deque[float] = deque(maxlen=_TIMED_BATCHES)
+
+    def has(self, indices: Integers) -> Any:
+        """Whether each of these images is kept."""
+        return self._places[indices, 1] > 0
+
+    def share_of_files(self) -> float:
+        """The share of the decoding at which the GPU and the workers finish together."""
+        if min(len(self._own_rates), len(self._workers_rates)) < 3:
+            return 0.5
+        own, workers = map(statistics.median, (self._own_rates, self._workers_rates))
+        return own / (own + workers)
+
+    def note_workers_rate(self, images_a_second: float) -> None:
+        self._workers_rates.append(images_a_second)
+
+    def crop_kept(
+        self, batch: Tensor, positions: Integers, indices: Integers, draws: Draws
+    ) -> None:
+        images = np.column_stack([positions, self._places[indices[positions]]])
+        self._crops.resize_on_gpu(batch, self._kept, images, draws)
+
+    def crop_files(
+        self, batch: Tensor, files: dict[int, Pixels], indices: Integers, draws: Draws
+    ) -> bool:
+        """Decode files, by their positions in the batch. Returns False if nvJPEG refuses any."""
+        start, positions = time.perf_counter(), np.array(list(files))
+        try:
+            with torch.cuda.stream(self._stream):
+                pixels, places = self._join(files, indices[positions])
+                self._stream.synchronize()  # nvJPEG's own stream may reuse what was just freed.
+        except RuntimeError:
+            self._own_rates.append(0)
+            return False
+        pixels.record_stream(torch.cuda.current_stream(batch.device))
+        self._crops.resize_on_gpu(batch, pixels, np.column_stack([positions, places]), draws)
+        self._own_rates.append(len(files) / (time.perf_counter() - start))
+        return True
+
+    def close(self) -> None:
+        """Give the memory back, since torch would hold it for this stream alone."""
+        del self._kept
+        torch.cuda.empty_cache()
+
+    def _join(self, files: dict[int, Pixels], indices: Integers) -> tuple[Tensor, Integers]:
+        """The decoded files in one tensor, which is the cache if they fit, and their places."""
+        images = _decode(list(files.values()), self._crops, self._stream.device)
+        shapes = np.array([image.shape for image in images])
+        sizes = shapes.prod(1)
+        places, size = np.column_stack([sizes.cumsum() - sizes, shapes[:, 1:]]), int(sizes.sum())
+        flat = [image.view(-1) for image in images]
+        self._count(len(images), size)
+        if self._used + size > len(self._kept):
+            return torch.cat(flat), places
+        torch.cat(flat, out=self._kept[self._used : self._used + size])
+        places[:, 0] += self._used
+        self._places[indices], self._used = places, self._used + size
+        return self._kept, places
+
+    def _count(self, images: int, size: int) -> None:
+        """Allocate the cache in one piece, once the model's and the images' sizes are known."""
+        self._batches += 1
+        self._images += images
+        self._bytes += size
+        if self._batches == _MODELS_STEPS:
+            device = self._stream.device
+            free, needed = torch.cuda.mem_get_info(device)[0], self._bytes / self._images
+            spare = free - torch.cuda.memory_reserved(
+                device
+            )  # The model may yet need as much again.
+            room = min(self._share * free, spare, 1.1 * needed * len(self._places))
+            with suppress(torch.OutOfMemoryError):
+                self._kept = self._kept.new_empty(max(0, int(room)))

@@ -1,0 +1,248 @@
+"""Streaming from files: the caches, the GPU's share of the decoding, and the workers."""
+
+import io
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from threading import Barrier
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from qnet import Preprocess
+from qnet.data import Skipped, Split, cache, nvjpeg
+from qnet.data.cache import HostCache
+from qnet.data.crops import RandomCrops
+from qnet.data.decoding import Source
+from qnet.data.order import Order
+from qnet.data.readers.paths import image_files
+from qnet.data.streaming import Streaming, stream
+from qnet.data.transfer import pinned, shared_array
+from qnet.errors import DataError
+from qnet.images import EncodedImage
+
+pytestmark = pytest.mark.usefixtures("in_scratch_folder")
+PREPROCESS = Preprocess(resize=(24, 32), crop=(24, 32), mean=(128,) * 3, std=(64,) * 3)
+CROPS = RandomCrops(PREPROCESS, 0.08)
+MEGABYTE = np.zeros((1024, 1024, 1), np.uint8)
+
+
+def picture(seed, size=(120, 90)):
+    """Smooth, so that decoders agree on it, and unlike itself when turned."""
+    patches = np.random.default_rng(seed).integers(40, 216, (3, 4, 3), np.uint8)
+    return Image.fromarray(patches).resize(size, Image.Resampling.BICUBIC)
+
+
+def saved(image, format="JPEG", **options):
+    image.save(file := io.BytesIO(), format, quality=95, **options)
+    return file.getvalue()
+
+
+def turned():
+    (exif := Image.Exif())[0x0112] = 6
+    return saved(picture(0), exif=exif)
+
+
+WHOLE = saved(picture(0))
+PLAIN = {
+    "4:2:0": WHOLE,
+    "4:2:2": saved(picture(1, (77, 101)), subsampling=1),
+    "4:4:4": saved(picture(2), subsampling=0),
+    "grey": saved(picture(3).convert("L")),
+    "restarts": saved(picture(4), restart_marker_rows=1),
+    "a trailer": WHOLE + b"\xff\xd8 a motion photo's video",
+}
+AWKWARD = {
+    "turned": turned(),
+    "CMYK": saved(picture(5).convert("CMYK")),
+    "PNG": saved(picture(6).convert("RGBA"), "PNG"),
+    "progressive": saved(picture(7), progressive=True),
+    "large": saved(picture(8, (400, 300))),
+    "long": saved(picture(9, (4000, 100))),
+}
+DAMAGED = {
+    "empty": b"",
+    "cut in the header": WHOLE[:100],
+    "cut in the scan": WHOLE[:-500],
+    "a marker in the scan": WHOLE[:-500] + b"\xff\xc0" + WHOLE[-498:-2],
+}
+
+
+def split_of(contents, skipped=None):
+    for number, content in enumerate(contents):
+        Path(f"{number}.jpg").write_bytes(content)
+    paths = image_files(f"{number}.jpg" for number in range(len(contents)))
+    return Split(paths, np.arange(len(contents)), skipped)
+
+
+def batches(split, steps, settings, device="cpu", least_area=0.08, preprocess=PREPROCESS):
+    """Each step is an epoch."""
+    order, device = Order(len(split), len(split), seed=0), torch.device(device)
+    crops = least_area and RandomCrops(preprocess, least_area)
+    return stream(
+        Source(split, preprocess, crops, preprocess.shape), order, steps, settings, device
+    )
+
+
+def joined(batches):
+    return [torch.cat(column).cpu() for column in zip(*batches, strict=True)]
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_alike(actual, expected):
+    """nvJPEG rounds differently, and does not interpolate the chroma."""
+    assert torch.equal(actual[1], expected[1])
+    assert (actual[0].float() - expected[0]).abs().mean((1, 2, 3)).max() < 2.5
+
+
+@pytest.mark.parametrize("least_area", [0.08, None])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_neither_the_cache_nor_resuming_changes_a_pixel(device, workers, least_area):
+    split = split_of([*PLAIN.values(), *AWKWARD.values()])
+    fresh = joined(batches(split, range(8), Streaming(0), "cpu", least_area))
+    assert fresh[0].shape == (96, 24, 32, 3)
+    for first in (0, 5):
+        found = joined(batches(split, range(first, 8), Streaming(workers, 0.5), device, least_area))
+        assert_same(found, [column[12 * first :] for column in fresh])
+
+
+def test_kept_images_are_not_read_again_and_very_long_ones_are_not_kept():
+    split = split_of([WHOLE, AWKWARD["large"], AWKWARD["long"]], Skipped())
+    with closing(batches(split, range(2), Streaming(0, 0.5))) as epochs:
+        next(epochs)
+        for file in Path().iterdir():
+            file.unlink()
+        assert set(next(epochs)[1].tolist()) == {0, 1}
+    assert split.skipped.problems == {"2.jpg does not exist"}
+
+
+def test_a_set_that_partly_fits_gives_the_same_batches(monkeypatch):
+    split = split_of(list(PLAIN.values()))
+    monkeypatch.setattr(cache, "free_memory", lambda: 200_000)
+    assert_same(*(joined(batches(split, range(3), Streaming(0, share))) for share in (0.5, 0)))
+
+
+def caches_of_ranks(count, writers=1):
+    barrier, values = Barrier(count), []
+
+    def gather(value):
+        values.append(value)
+        barrier.wait()
+        return values
+
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(lambda _: HostCache(0.5, writers, gather), range(count)))
+
+
+def test_ranks_share_one_cache_of_half_the_free_memory(monkeypatch):
+    monkeypatch.setattr(cache, "free_memory", lambda: 25 * 2**20)
+    files = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
+    ranks = caches_of_ranks(3)
+    for index in range(30):
+        ranks[index % 3].add(index, MEGABYTE + index)
+    for rank in ranks:
+        assert [index for index in range(30) if rank.shape(index)] == list(range(12))
+        assert (rank.rows(7, MEGABYTE.shape, 1000, 24) == 7).all()
+        rank.close()
+    assert len(os.listdir("/proc/self/fd")) == files  # noqa: PTH208
+
+
+def test_the_cache_stops_growing_when_others_take_the_memory(monkeypatch):
+    monkeypatch.setattr(cache, "free_memory", lambda: 2**30)
+    with closing(*caches_of_ranks(1)) as images:
+        monkeypatch.setattr(cache, "free_memory", lambda: 2**28)
+        for index in range(40):
+            images.add(index, MEGABYTE)
+        assert sum(images.shape(index) is not None for index in range(40)) == 16
+
+
+def test_workers_need_neither_shared_files_nor_pickling(monkeypatch):
+    """From Python 3.14, workers would by default import the user's script again."""
+    default = multiprocessing.context._default_context
+    monkeypatch.setattr(default, "_actual_context", multiprocessing.get_context("forkserver"))
+    monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", None)
+    split = split_of([WHOLE] * 2)
+    local = replace(split, images=replace(split.images, load=lambda key: f"{key}.jpg"))
+    expected = joined(batches(split, range(2), Streaming(0)))
+    assert_same(joined(batches(local, range(2), Streaming(1))), expected)
+
+
+@pytest.mark.parametrize("name", PLAIN | AWKWARD | DAMAGED)
+def test_only_plain_jpegs_go_to_the_gpu(name):
+    Path("image").write_bytes(content := (PLAIN | AWKWARD | DAMAGED)[name])
+    for image in ("image", EncodedImage(name, content)):
+        split = Split([image], np.zeros(1, np.int64))
+        assert (nvjpeg.plain_jpeg(split, 0, CROPS, 10**6) is not None) == (name in PLAIN)
+        assert nvjpeg.plain_jpeg(split, 0, CROPS, len(content) - 1) is None
+
+
+@pytest.fixture
+def gpu_decodes(monkeypatch):
+    """The GPU is offered every file. This lists how many it took at each step."""
+    pytest.importorskip("torchvision")
+    counts, crop_files = [], nvjpeg.GpuDecoder.crop_files
+
+    def counting(self, batch, files, *rest):
+        is_done = crop_files(self, batch, files, *rest)
+        counts.append(len(files) * is_done)
+        return is_done
+
+    monkeypatch.setattr(nvjpeg.GpuDecoder, "crop_files", counting)
+    monkeypatch.setattr(nvjpeg.GpuDecoder, "share_of_files", lambda _: 1)
+    return counts
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_gpu_decodes_and_keeps_what_the_cpu_would_see(gpu_decodes, workers):
+    contents = [*PLAIN.values(), *AWKWARD.values(), *DAMAGED.values()]
+    on_cpu, on_gpu = (split_of(contents, Skipped()) for _ in range(2))
+    expected = joined(batches(on_cpu, range(20), Streaming(0)))
+    found = joined(batches(on_gpu, range(20), Streaming(workers, 0.5, use_gpu=True), "cuda"))
+    assert_alike(found, expected)
+    assert on_gpu.skipped.problems == on_cpu.skipped.problems
+    assert len(on_gpu.skipped) == len(DAMAGED)
+    assert gpu_decodes == [len(PLAIN)] * (8 + 2 * workers)  # and from then on it has them
+
+
+@pytest.mark.gpu
+def test_the_gpu_decodes_grey_sets(gpu_decodes):
+    split = split_of([PLAIN["grey"], WHOLE])
+    grey = {"preprocess": replace(PREPROCESS, mode="L", mean=(128,), std=(64,))}
+    found = joined(batches(split, range(2), Streaming(0, use_gpu=True), "cuda", **grey))
+    assert_alike(found, joined(batches(split, range(2), Streaming(0), **grey)))
+    assert gpu_decodes == [1, 1]
+
+
+@pytest.mark.gpu
+def test_what_nvjpeg_refuses_is_left_to_the_cpu(gpu_decodes):
+    no_tables = WHOLE.replace(b"\xff\xdb", b"\xff\xfe")  # They become comments.
+    settings, split = Streaming(0, use_gpu=True), split_of([no_tables, WHOLE], Skipped())
+    found = joined(batches(split, range(2), settings, "cuda"))
+    assert_alike(found, joined(batches(split, range(2), Streaming(0))))
+    with pytest.raises(DataError, match=r"^0\.jpg cannot be decoded"):
+        joined(batches(replace(split, skipped=None), range(1), settings, "cuda"))
+
+
+@pytest.mark.gpu
+def test_without_torchvision_the_workers_decode_everything(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    split = split_of(list(PLAIN.values()))
+    found = joined(batches(split, range(2), Streaming(1, 0.5, use_gpu=True), "cuda"))
+    assert_same(found, joined(batches(split, range(2), Streaming(0))))
+
+
+@pytest.mark.gpu
+def test_memory_that_cannot_be_pinned_is_still_copied():
+    array, device = shared_array((4096,), np.uint8), torch.device("cuda", 0)
+    with pinned(array, device), pinned(array, device):  # CUDA refuses the second.
+        assert (torch.from_numpy(array).to(device) + 1).sum() == 4096
