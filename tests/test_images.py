@@ -1,6 +1,7 @@
 import struct
 import zlib
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from PIL import Image
 
 from qnet import Preprocess
 from qnet.errors import ArgumentError, DataError, MissingFileError
+from qnet.images import EncodedImage
+from qnet.images.decoding import read
 
 RAW = Preprocess(resize=4, crop=4, mean=(0, 0, 0), std=(1, 1, 1))
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 8, 3), np.uint8)
@@ -51,7 +54,43 @@ def test_16_bit_files_of_any_channels_give_their_8_bit_picture(tmp_path, channel
     alpha = np.where(PIXELS[..., :1] > 50, 65535, 0)
     deep = np.dstack([PIXELS.astype(np.uint16) << shift, alpha])[..., channels]
     plain = Image.fromarray(np.dstack([PIXELS, alpha.astype(np.uint8)])[..., channels].squeeze())
-    assert np.array_equal(RAW(write_png_16(tmp_path / "deep.png", deep)), RAW(plain))
+    with Image.open(path := write_png_16(tmp_path / "deep.png", deep)) as opened:
+        assert np.array_equal(RAW([path, opened]), RAW([plain, plain]))
+
+
+def tiff(values, order, compressed=False, planar=False):
+    """A file of one strip, in the layouts that Pillow cannot write."""
+    data = values.astype(values.dtype.newbyteorder(order)).tobytes()
+    data = zlib.compress(data) if compressed else data
+    height, width, channels = values.shape
+    tags = {256: width, 257: height, 258: 8 * values.itemsize, 259: 8 if compressed else 1}
+    tags |= {262: 1 + (channels > 1), 273: 8, 277: channels, 278: height, 279: len(data)}
+    tags |= {284: 1 + planar, 339: "_uif".index(values.dtype.kind)}
+    entries = b"".join(struct.pack(order + "HHIH2x", tag, 3, 1, v) for tag, v in tags.items())
+    start = {"<": b"II", ">": b"MM"}[order] + struct.pack(order + "HI", 42, 8 + len(data))
+    return EncodedImage("a.tif", start + data + struct.pack(order + "H", 11) + entries + bytes(4))
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize(
+    ("dtype", "channels"), [("u2", 3), *product(["u2", "i2", "i4", "f4"], [1])]
+)
+def test_deep_tiff_files_give_their_values(dtype, channels, order, compressed):
+    values = (PIXELS[..., :channels] * np.int32(7) - 99 * (dtype != "u2")).astype(dtype)
+    assert np.array_equal(read(tiff(values, order, compressed)), values)
+
+
+def test_rarer_layouts_are_read_or_refused():
+    deep = PIXELS.astype(">u2") * np.uint16(7)
+    ppm = EncodedImage("a.ppm", b"P6 8 4 65535\n" + deep.astype(">u2").tobytes())
+    assert np.array_equal(read(ppm), deep)
+    for values in (PIXELS[..., :1].view(np.int8), PIXELS[..., :1].astype(np.uint32) << 24):
+        assert np.array_equal(read(tiff(values, "<")), values)
+    with pytest.raises(DataError, match=r"a\.tif: .*separate planes"):
+        read(tiff(deep, "<", planar=True))
+    with pytest.raises(DataError, match=r"a\.tif .*64-bit"):
+        read(tiff(PIXELS[..., :1] / 255, "<"))
 
 
 def test_a_part_of_an_oblong_input_has_its_shape():

@@ -104,7 +104,7 @@ def with_pixel_range(preprocess: Preprocess, split: Split) -> Preprocess:
     if not any(isinstance(look, _Look) and look.extremes for look in looks):
         return preprocess
     extremes = _Survey.of(split).extremes
-    return replace(preprocess, pixel_range=extremes and extremes.usual_range())
+    return replace(preprocess, pixel_range=extremes.usual_range() if extremes else None)
 
 
 def _from_scratch(split: Split, survey: _Survey) -> Preprocess:
@@ -116,7 +116,7 @@ def _from_scratch(split: Split, survey: _Survey) -> Preprocess:
         crop=crop,
         mean=(0,) * channels,
         std=(1,) * channels,
-        pixel_range=survey.extremes and survey.extremes.best_range(),
+        pixel_range=survey.extremes.best_range() if survey.extremes else None,
     )
     count = _MEASURED_VALUES // (channels * math.prod(survey.usual_size))
     mean, std = _statistics(split.spread(min(max(count, _FIRST_LOOK), _MOST_MEASURED)), unscaled)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -56,10 +55,19 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Split:
-    images: NDArray[Any] | Stored  # An array is NHWC.
+    """Images with their class numbers.
+
+    Attributes:
+        images: An NHWC array of any depth, or images that are loaded on demand.
+        labels: A class number for each image.
+        skipped: Collects the images that cannot be read. Without it, they are errors.
+        is_fitted: Whether the images are 8-bit, resized and cropped already.
+    """
+
+    images: NDArray[Any] | Stored
     labels: Labels
-    skipped: Skipped | None = None  # Without it, a corrupt image is an error.
-    is_fitted: bool = False  # resized and cropped already
+    skipped: Skipped | None = None
+    is_fitted: bool = False
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -68,19 +76,20 @@ class Split:
         return replace(self, images=self.images[chosen], labels=self.labels[chosen])
 
     def attempt(self, fit: Callable[[Any], T], index: int) -> T | str:
-        """One image through `fit`, or what is wrong with it."""
+        """Return what `fit` makes of one image, or a message that says what is wrong with it."""
         try:
             return fit(self.images[index])
         except (DataError, FileError) as error:
             return str(error)
 
     def reject(self, problem: str) -> None:
+        """Raise an error for an image that cannot be read, or note it if those are skipped."""
         if self.skipped is None:
             raise DataError(f"{problem}\n{_REMEDY}")
         self.skipped.note(problem)
 
     def loaded(self, preprocess: Preprocess | None) -> "Split":
-        """In one array, resized and cropped. Without `preprocess` the samples stay as they are."""
+        """Return the split in one array: fitted by `preprocess`, or else as the samples are."""
         if self.is_fitted:
             return self
         if preprocess and isinstance(self.images, np.ndarray) and preprocess.fits(self.images):
@@ -89,9 +98,10 @@ class Split:
             stacks = [preprocess.in_8_bits(stack) for stack in self.stacks()]
             return replace(self, images=np.concatenate(stacks), is_fitted=True)
         images, kept = None, list[int]()
-        attempt = partial(self.attempt, preprocess.fit if preprocess else np.asarray)
+        fit: Callable[[Any], NDArray[Any]] = preprocess.fit if preprocess else np.asarray
         with ThreadPoolExecutor(usable_cores() if preprocess else 1) as threads:
-            for index, image in enumerate(threads.map(attempt, range(len(self)))):
+            attempts = threads.map(lambda index: self.attempt(fit, index), range(len(self)))
+            for index, image in enumerate(attempts):
                 if isinstance(image, str):
                     if self.skipped is None:
                         threads.shutdown(cancel_futures=True)
@@ -105,7 +115,7 @@ class Split:
         return replace(self, images=found, labels=self.labels[kept], is_fitted=True)
 
     def parts(self, sample_values: int) -> list["Split"]:
-        """In pieces that suit evaluation, for samples of so many values."""
+        """Return the split in evaluation batches, sized for samples of `sample_values` values."""
         size = min(max(_BATCH_VALUES // sample_values, 32), 1024)
         return [self[start : start + size] for start in range(0, len(self), size)]
 
@@ -115,20 +125,20 @@ class Split:
         return np.array_split(images, max(1, min(len(images), images.size // _BATCH_VALUES)))
 
     def batches(self, preprocess: Preprocess | None) -> Iterator[Batch]:
-        """Model inputs and labels for evaluation, in order."""
+        """Yield model inputs and labels for evaluation, in order."""
         values = np.prod(preprocess.shape) if preprocess else np.size(self.images[0])
         for part in self.parts(int(values)):
             yield from part.as_one_batch(preprocess)
 
     def as_one_batch(self, preprocess: Preprocess | None) -> list[Batch]:
-        """Or as none, if every image is skipped."""
+        """Return a list of one batch, which is empty if every image is skipped."""
         if not len(ready := self.loaded(preprocess)):
             return []
         x: Any = ready.images
         return [(preprocess.normalise(x) if preprocess else x, ready.labels)]
 
     def spread(self, count: int) -> "Split":
-        """Up to `count` images from all over the split: always the same ones."""
+        """Return up to `count` evenly spaced images."""
         return self[_spread(np.arange(len(self)), count)]
 
     def sample(self, count: int, most_by_class: int) -> "Split":

@@ -2,7 +2,6 @@
 
 import io
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from qnet.errors import DataError
 from qnet.files import PathLike, reading
+from qnet.images import samples
 from qnet.images.depth import PixelRange, to_8_bits, to_top_byte
 
 
@@ -38,13 +38,10 @@ UNREADABLE = (  # Of a camera's raw file, Pillow would at best find the thumbnai
     *(".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".rwl", ".sr2", ".srf", ".srw", ".x3f"),
 )
 ARRAY_CHANNELS = (1, 3, 4)
-# Pillow keeps the high bytes of 16-bit colour. Told the other byte order, it keeps the low ones.
-_OTHER_ORDER = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
-_LOW_BYTES = {
-    f"{bands};{order}": f"{bands};{other}"
-    for bands in ("RGB", "RGBA", "RGBX")
-    for order, other in _OTHER_ORDER.items()
-} | {"LA;16B": "RGBA"}  # grey with alpha: all four bytes as they are
+_ADVICE = {
+    UNREADABLE: ". Convert it to JPEG or PNG",
+    (".tif", ".tiff"): ". If it holds 64-bit or colour floats, save it in 16 bits or as an .npz",
+}
 
 
 def decode(
@@ -80,15 +77,21 @@ def read(image: ImageLike, least_side: int | None = None) -> Image.Image | NDArr
     """Return the upright pixels at their full depth: an 8-bit picture, or else an HWC array."""
     if isinstance(image, np.ndarray):
         return _channels_last(image)
+    if isinstance(image, Image.Image):
+        is_unloaded_and_deep = ";16" in str(getattr(image, "tile", "")) and image.tell() == 0
+        path = getattr(image, "filename", "")
+        if is_unloaded_and_deep and path:
+            return read(os.fsdecode(path))  # Loading it would lose the low bytes.
+        with naming(image):
+            return samples.deep_or_plain(_upright(image, image, None))
     with _opened(image) as opened:
-        raw_mode = _raw_mode(opened)
-        picture = _upright(opened, image, least_side)
-    if picture.mode.startswith(("I", "F")):
-        values = np.asarray(picture)[..., None]
-        return values.view(np.uint32) if raw_mode == "I;32N" else values  # Pillow has no uint32.
-    if raw_mode in _LOW_BYTES and not isinstance(image, Image.Image):
-        return np.asarray(picture).astype(np.uint16) << 8 | _low_bytes(image, raw_mode)
-    return picture
+        layout = samples.prepare(opened)
+        pixels = samples.deep_or_plain(_upright(opened, image, least_side), layout)
+    if layout not in samples.LOW_BYTES:
+        return pixels
+    with _opened(image) as opened:
+        samples.prepare(opened, low_bytes=True)
+        return samples.joined(pixels, _upright(opened, image, None), layout)
 
 
 def is_8_bit_grey(image: ImageLike) -> bool:
@@ -129,7 +132,7 @@ def naming(image: ImageLike) -> Iterator[None]:
         raise DataError(f"{_name(image)}: {error}") from None
     except UnidentifiedImageError:
         name = _name(image)
-        advice = ". Convert it to JPEG or PNG" if name.lower().endswith(UNREADABLE) else ""
+        advice = next((text for ends, text in _ADVICE.items() if name.lower().endswith(ends)), "")
         raise DataError(f"{name} is not an image in a known format{advice}") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         limit = f"the limit of {MAX_PIXELS:,} pixels"
@@ -159,27 +162,6 @@ def _opaque(picture: Image.Image, mode: str) -> Image.Image:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
     return picture if picture.mode == mode else picture.convert(mode)
-
-
-def _raw_mode(picture: Any) -> str | None:
-    """Return Pillow's name for the layout of a PNG or TIFF file's samples, before it is loaded."""
-    if picture.format not in ("PNG", "TIFF") or not picture.tile:
-        return None
-    arguments = picture.tile[0][3]
-    return arguments if isinstance(arguments, str) else arguments[0]
-
-
-def _low_bytes(image: ImageLike, raw_mode: str) -> NDArray[np.uint8]:
-    def swapped(tile: Any) -> Any:
-        other = _LOW_BYTES[raw_mode]
-        arguments = other if isinstance(tile[3], str) else (other, *tile[3][1:])
-        return tile._replace(args=arguments) if hasattr(tile, "args") else (*tile[:3], arguments)
-
-    picture: Any
-    with _opened(image) as picture:
-        picture.tile = list(map(swapped, picture.tile))
-        values = np.asarray(_upright(picture, image, None))
-    return values[..., [1, 1, 1, 3]] if raw_mode == "LA;16B" else values
 
 
 def _channels_last(array: NDArray[Any]) -> NDArray[Any]:

@@ -17,7 +17,7 @@ PixelRange = tuple[float, float]  # the values of black and white
 _USUAL_WHITES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 _OVERSHOOT = 0.01  # of a range, which arithmetic on floats may leave
 _LEAST_SHARE = 1 / 8  # of a range that its pixels must span, which keeps 32 levels
-_STRAY_SHARE = 0.001  # of an image's pixels, which may be hot, dead or marked as missing
+_STRAY_SHARE = 0.001  # of an image's pixels, which may be hot or dead
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,10 @@ class Extremes:
         rows = images[..., :3].reshape(len(images), -1)
         last = rows.shape[1] - 1
         strays = min(max(1, int(_STRAY_SHARE * last)), last // 2)
-        bulk = np.partition(rows, (strays, last - strays), axis=1)
-        ends = rows.min(), rows.max(), bulk[:, strays].min(), bulk[:, last - strays].max()
+        lowest, highest = rows.min(), rows.max()
+        top = np.partition(rows, last - strays, axis=1)[:, last - strays].max()
+        known = np.where(rows == lowest, top, rows) if lowest < 0 else rows  # -9999 means no data.
+        ends = lowest, highest, np.partition(known, strays, axis=1)[:, strays].min(), top
         low, high, bulk_low, bulk_high = map(float, ends)
         is_whole = rows.dtype.kind != "f" or bool((rows == rows.round()).all())
         return cls(low, high, bulk_low, bulk_high, is_whole)

@@ -14,7 +14,7 @@ from qnet.runtime.cpu import CpuEngine
 
 
 class PackedModel(Classifier):
-    """Call it on a float32 batch of any size, or give `predict` images."""
+    """A loaded `.qnet` file. Call it on a float32 batch of any size, or give `predict` images."""
 
     def __init__(
         self,
@@ -72,10 +72,15 @@ def load(
     precision: str = "fp32",
     cuda_graph: bool = False,
 ) -> PackedModel:
-    """Open a `.qnet` file. `threads` defaults to the cores that this process may use.
+    """Open a `.qnet` file.
 
-    On a GPU, `precision="bf16"` rounds float layers and activations: faster, but no longer exact.
-    `cuda_graph` replays each batch size's launches, and keeps the last two sizes' buffers.
+    Args:
+        path: The file.
+        device: "cpu", "cuda" or a name such as "cuda:1".
+        threads: CPU threads. By default, the cores that this process may use.
+        precision: On a GPU, "bf16" rounds float layers and activations: faster, but not exact.
+        cuda_graph: On a GPU, replay each batch size's launches. The buffers of the last two
+            sizes are kept.
     """
     return PackedModel(
         read_graph(path), device=device, threads=threads, precision=precision, cuda_graph=cuda_graph

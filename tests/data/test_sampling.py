@@ -94,6 +94,12 @@ def test_a_stray_pixel_does_not_decide_the_range(dtype, stray):
     assert choose_preprocess(split_of(deep)).pixel_range == (0, 4095)
 
 
+def test_nor_does_a_region_that_is_marked_as_missing():
+    deep = DEPTHS["0 to 1"](pictures())
+    deep[1::2, 3:] = -9999
+    assert choose_preprocess(as_files(deep)).pixel_range == (0, 1)
+
+
 def test_a_lone_bright_dot_does():
     dots = np.zeros((4, 40, 40, 1), np.uint16)
     dots[:, 3, 3, 0] = 1000, 2000, 3000, 4000

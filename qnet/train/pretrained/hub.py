@@ -15,7 +15,7 @@ from qnet.images.preprocess import Size
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _TIMM, _TRANSFORMERS = "config.json", "preprocessor_config.json"
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_TIMM_DEFAULTS = {
+_TIMM_DEFAULTS: dict[str, Any] = {
     "input_size": (3, 224, 224),
     "interpolation": "bicubic",
     "crop_pct": 0.875,
@@ -23,14 +23,14 @@ _TIMM_DEFAULTS = {
     "mean": _IMAGENET_MEAN,
     "std": _IMAGENET_STD,
 }
-_TRANSFORMERS_DEFAULTS = {
+_TRANSFORMERS_DEFAULTS: dict[str, Any] = {
     "do_resize": True,
     "do_center_crop": False,
     "do_rescale": True,
     "rescale_factor": 1 / 255,
     "do_normalize": True,
 }
-_CONVNEXT_DEFAULTS = {  # transformers' ResNets use ConvNeXt's image processor.
+_CONVNEXT_DEFAULTS: dict[str, Any] = {  # transformers' ResNets use ConvNeXt's image processor.
     "size": 384,
     "crop_pct": 0.875,
     "resample": Image.Resampling.BICUBIC,
@@ -119,10 +119,9 @@ def _as_transformers(stated: dict[str, Any]) -> Preprocess:
         raise ValueError("qnet resizes every image and pads none. Set do_resize and unset do_pad")
     resize, crop = _convnext_sizes(settings) if is_convnext else _plain_sizes(settings)
     factor = settings["rescale_factor"] if settings["do_rescale"] else 1
-    mean, std = (0, 1)
-    if settings["do_normalize"]:
-        mean, std = settings["image_mean"], settings["image_std"]
-    channels = 1 if np.shape(mean) == (1,) else 3
+    is_normalised = settings["do_normalize"]
+    mean, std = (settings["image_mean"], settings["image_std"]) if is_normalised else (0, 1)
+    channels = 1 if isinstance(mean, list) and len(mean) == 1 else 3
     return Preprocess(
         mode="L" if channels == 1 else "RGB",
         resize=resize,
