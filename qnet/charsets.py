@@ -1,20 +1,21 @@
 """Reading a text file that a person saved: a config, a table or a list of names."""
 
-import json
+import logging
 import re
-import warnings
 
-from qnet.errors import QNetWarning
+from qnet.errors import FileError
 from qnet.files import PathLike, read_bytes
+
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # `read_text` raises instead.
 
 
 def read_text(path: PathLike) -> str:
-    """From UTF-8, -16 or -32, with or without a mark, or else Windows-1252. Lines end in `\\n`."""
-    content = read_bytes(path)
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", "replace")
-        advice = f"{path} is not UTF-8, so it is read as Windows-1252. To be sure, save it as UTF-8"
-        warnings.warn(advice, QNetWarning, stacklevel=1)
+    """A file in UTF-8, Windows-1252, or UTF-16 with a byte-order mark. Lines end in `\\n`."""
+    from bs4 import UnicodeDammit  # Here, so that a packed model runs without it.
+
+    decoded = UnicodeDammit(read_bytes(path), user_encodings=["utf-8", "windows-1252"])
+    text = decoded.unicode_markup or ""
+    is_guess = not str(decoded.original_encoding).startswith(("utf-", "windows-1252"))
+    if text and (is_guess or decoded.contains_replacement_characters or "\0" in text):
+        raise FileError(f"{path} is not plain text in UTF-8 or Windows-1252. Save it as UTF-8")
     return re.sub(r"\r\n?", "\n", text)

@@ -14,6 +14,7 @@ FOR_TRAINING = {
     "yaml": "pyyaml",
     "psutil": "psutil",
 }
+_FOR_TEXT = {"bs4": "beautifulsoup4"}  # for configs and tables of labels
 FULL_INSTALL = f"For the full install, run: pip install {' '.join(FOR_TRAINING.values())}"
 
 
@@ -23,7 +24,9 @@ def explaining_imports(subject: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if isinstance(error, MissingPackageError) or error.name not in FOR_TRAINING:
+        package = (FOR_TRAINING | _FOR_TEXT).get(str(error.name))
+        if isinstance(error, MissingPackageError) or package is None:
             raise
-        problem = f"{subject} needs {FOR_TRAINING[error.name]}, which is not installed"
-        raise MissingPackageError(f"{problem}. {FULL_INSTALL}", name=error.name) from error
+        problem = f"{subject} needs {package}, which is not installed"
+        remedy = FULL_INSTALL if error.name in FOR_TRAINING else f"Run: pip install {package}"
+        raise MissingPackageError(f"{problem}. {remedy}", name=error.name) from error

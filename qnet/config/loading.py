@@ -87,6 +87,8 @@ def _apply(override: str, values: dict[str, Any], origins: Origins) -> None:
             values[key[-1]] = yaml.load(text, Loader)
         except yaml.YAMLError:
             raise ConfigError(f"{override}: the value is not valid YAML") from None
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f"the value of {dotted} cannot be read: {error}") from None
     else:
         values[key[-1]] = text
 
@@ -103,8 +105,8 @@ def _explain(error: ErrorDetails, origins: Origins) -> str:
         return f"{place}: bop suits only 1-bit weights. Set optimizer.binary.name instead"
     if key[:2] == ("data", "classes"):  # Each type of the union has its own complaint.
         return (
-            f"{place}: data.classes takes a number from 2, or names such as [cat, dog]. Put quotes "
-            "around a name like yes, no, on, off or null"
+            f"{place}: data.classes takes a number from 2 to 1,000,000, or names such as "
+            "[cat, dog]. Put quotes around a name like yes, no, on, off or null"
         )
     if error["type"] == "model_type":
         return f"{place}: {dotted} is a section of `key: value` lines, not {error['input']!r}"

@@ -1,8 +1,9 @@
 import pytest
 
-from qnet import QNetError, QNetWarning
+from qnet import QNetError
 from qnet.config import dump_config, load_config, shipped_configs
-from qnet.errors import ConfigError, MissingFileError
+from qnet.errors import ConfigError, FileError, MissingFileError
+from tests.helpers import run_python
 
 TEXT = "data:\n  path: digits\noptimizer:\n  name: Adam\n  lr: 1e-3\ntrain:\n"
 
@@ -12,7 +13,7 @@ def file(tmp_path):
     return tmp_path / "c.yaml"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_people_save_them(file, encoding, newline):
     file.write_text(TEXT, encoding, newline=newline)
@@ -20,16 +21,60 @@ def test_files_as_people_save_them(file, encoding, newline):
     assert (config.optimizer.name, config.optimizer.lr, config.train.epochs) == ("adam", 0.001, 10)
 
 
-def test_windows_1252_is_read_with_a_warning(file):
-    file.write_text("data: {path: café}", "cp1252")
-    with pytest.warns(QNetWarning, match=r"c\.yaml is not UTF-8"):
-        assert load_config(file).data.path == "café"
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_letters_survive_what_notepad_offers(file, encoding):
+    file.write_text("data:\n  path: café\xa0à 5€  # so\xa0", encoding)
+    assert load_config(file).data.path == "café\xa0à 5€"
 
 
-def test_spaces_from_a_web_page_count_only_inside_a_value(file):
-    file.write_text("data:\xa0\n\xa0\xa0path:\ta\xa0b\t\n  classes:\n  -\xa0x\n  - y", "utf-8")
-    data = load_config(file).data
-    assert (data.path, data.classes) == ("a\xa0b", ["x", "y"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "shift-jis"])
+def test_other_encodings_are_refused(file, encoding):
+    file.write_text("data: {path: 黒}", encoding)
+    with pytest.raises(FileError, match=r"c\.yaml is not .* Save it as UTF-8"):
+        load_config(file)
+
+
+def test_aliases_and_merge_keys_work(file):
+    file.write_text(
+        TEXT + "stages:\n  a: &a {train: &t {epochs: 2}}\n  b: {train: {<<: *t}}\n  c: *a"
+    )
+    assert list(load_config(file).stages.values()) == [{"train": {"epochs": 2}}] * 3
+
+
+def test_what_multiplies_is_refused_within_a_cap_on_memory_and_time(tmp_path):
+    def doubling(form):
+        levels = (f"k{n}: &k{n} " + form.replace("@", f"*k{n - 1}") for n in range(1, 31))
+        return "{k0: &k0 {a: 1}, " + ", ".join(levels) + "}"
+
+    values = [doubling(form) for form in ("[@, @]", "{a: @, b: @}", "{<<: [@, @]}")]
+    values += ["&a {a: *a}", f"{{a: &a {'x' * 50_000}, b: [{'*a, ' * 999}]}}", "[" * 999]
+    for number, value in enumerate(values):
+        (tmp_path / f"bomb{number}.yaml").write_text(f"model: {{args: {value}}}")
+    (tmp_path / "bomb_heir.yaml").write_text("extends: bomb2.yaml")
+    (tmp_path / "bomb_base.yaml").write_text("extends: 30.yaml")
+    for n in range(31):
+        (tmp_path / f"{n}.yaml").write_text(f"extends: {[f'{n - 1}.yaml'] * 2 if n else 'digits'}")
+    result = run_python(f"""
+        import pathlib, resource
+        from qnet.config import load_config
+        from qnet.errors import ConfigError
+
+        resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
+        resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+        shared = []
+        for _ in range(30):
+            shared = [shared, shared]
+        folder = pathlib.Path({str(tmp_path)!r})
+        cases = [(file, []) for file in folder.glob("bomb*")]
+        for file in folder.glob("bomb?.yaml"):
+            cases += [("digits", [file.read_text().replace(": ", "=", 1)])]
+        for case in [*cases, ({{"model": {{"args": {{"a": shared}}}}}}, [])]:
+            try:
+                load_config(*case)
+            except ConfigError as error:
+                print(error)""")
+    reasons = ("aliases repeat more than 100,000", "extends over 32 files", "recursion depth")
+    assert [result.stdout.count(reason) for reason in reasons] == [12, 1, 2], result.stderr
 
 
 def test_what_yaml_would_take_for_octal_or_a_date_stays_as_typed(file):
@@ -78,6 +123,12 @@ def test_shipped_configs_load_and_survive_dumping(name, file):
         ("data:\n  path: x", r"line 7: data is set already \(.*line 1\)"),
         ("model: 18", "line 7: model is a section"),
         ("\tepochs: 3", "line 7: not valid YAML: .*spaces, not tabs"),
+        ("\xa0\xa0epochs: 3", "line 7 has a non-breaking space"),
+        ("  epochs:\xa03", "line 7 has a non-breaking space"),
+        ("run:\n  dir: a\xa0", "line 8 has a non-breaking space"),
+        ("stages: {a: {train: {epoch: 3}}}", r"line 7: unknown key train\.epoch"),
+        ("model: {layers: {fc: {bit: 3}}}", r"line 7: unknown key model\.layers\.fc\.bit"),
+        ("  <<: {epoch: 3}", r"line 6: unknown key train\.epoch"),
         ("```", "line 7: .*Remove the backticks"),
         ("  My run\n  epochs: 3", "line 8: .*the one above are `key: value`"),
         ("  epochs:3", "line 6: train is a section of `key: value` lines, not 'epochs:3'"),
