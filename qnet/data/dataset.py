@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,15 @@ class Dataset:
         splits: Some of train, val and test, or else `WHOLE`.
         description: What the reader chose, such as the columns or the folders, in a few words.
         unreadable: For each split, the pictures that it lacks because of their file format.
+        ambiguity: Why other classes than these may be meant. Training refuses such a set, unless
+            the config names its format or its classes.
     """
 
     classes: tuple[str, ...]
     splits: Mapping[str, Split]
     description: str = ""
     unreadable: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    ambiguity: str = ""
 
     @classmethod
     def from_labels(
@@ -47,7 +51,10 @@ class Dataset:
                 f"the training images lack the class(es) {listing(sorted(strays), 5)}, which "
                 "another split has. Look for a misspelt name"
             )
-        classes = sorted(every, key=int) if is_numbered else sorted(every)
+        classes = sorted(sorted(every), key=int) if is_numbered else sorted(every)
+        for first, second in pairwise(classes if is_numbered else ()):
+            if int(first) == int(second):
+                raise DataError(f"the classes {first} and {second} are one number. Spell it alike")
         positions = {name: index for index, name in enumerate(classes)}
         splits = {
             split: Split(images, np.array([positions[n] for n in names[split]])[found[split][1]])

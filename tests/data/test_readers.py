@@ -132,7 +132,7 @@ IMAGES, LABELS = PIXELS[:, :90].reshape(6, 5, 6, 3), np.arange(6) % 2
     ("arrays", "split", "classes"),
     [
         ({"images": IMAGES, "labels": LABELS * 10 + 2}, "all", ("2", "12")),
-        ({"X_train": IMAGES / 255, "y_train": np.eye(2)[LABELS]}, "train", ("0", "1")),
+        ({"X_train": IMAGES, "y_train": np.eye(2)[LABELS]}, "train", ("0", "1")),
         (
             {"val_images": IMAGES.transpose(0, 3, 1, 2), "val_labels": LABELS[:, None]},
             "val",
@@ -154,7 +154,6 @@ def test_npz_files(tmp_path, arrays, split, classes):
     ("arrays", "message"),
     [
         ({"a": IMAGES}, "holds a. Expected"),
-        ({"x": IMAGES - 9.0, "y": LABELS}, "not yet normalised"),
         ({"x": IMAGES, "y": LABELS / 2}, "whole number"),
         ({"x": IMAGES, "y": LABELS[1:]}, "6 in x but 5 in y"),
         ({"x": IMAGES, "y": LABELS.astype(object)}, "plain arrays"),
@@ -168,7 +167,7 @@ def test_faulty_npz_files(tmp_path, arrays, message):
 
 PNG = encoded(photo(0, 0), "PNG")
 CONTENTS = [PNG, PNG + bytes(-len(PNG) % 4) + MAGIC + b"1234" + MAGIC + MAGIC + b"5", PNG + b"x"]
-RECORDS = [record(CONTENTS[0], 30), record(CONTENTS[1], 4), record(CONTENTS[2], 0, (100, 0.5))]
+RECORDS = [record(CONTENTS[0], 30), record(CONTENTS[1], 4), record(CONTENTS[2], 0, (100,))]
 
 
 @pytest.mark.parametrize("has_index", [False, True])
@@ -195,10 +194,11 @@ def test_records_in_parts_and_with_arrays_of_labels(tmp_path, has_index):
         (MAGIC + struct.pack("<I", 2**28), None, "longer than the limit"),
         (b"plain text", None, "not RecordIO"),
         (record(PNG, 0.5), None, "not a class number"),
+        (record(PNG, 0, (2, 5, 1, 0.1, 0.1, 0.9, 0.9)), None, r"several labels \(7\)"),
         (MAGIC + bytes(4), None, "too short"),
         (b"", None, "holds no records"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_faulty_records(tmp_path, content, index, message):
     (tmp_path / "set.rec").write_bytes(content)

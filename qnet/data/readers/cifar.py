@@ -49,7 +49,9 @@ def read(path: Path) -> Dataset:
         for name, part in files.items()
         if any(file.exists() for file in part)
     }
-    return Dataset(_TEN if layout.classes == 10 else _hundred_names(folder), splits)
+    if layout.classes == 10:
+        return Dataset(_TEN, splits, "CIFAR-10")
+    return Dataset(_hundred_names(folder), splits, "CIFAR-100, with its fine labels")
 
 
 def _candidates(path: Path) -> list[tuple[Path, _Layout]]:

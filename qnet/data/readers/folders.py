@@ -1,17 +1,23 @@
-"""A folder for each class, with or without folders for the splits above them."""
+"""A folder for each class, with or without folders for the splits above or below them."""
 
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from qnet.data.dataset import WHOLE, Dataset
-from qnet.data.readers.naming import SPLITS, entries, files_below, split_in, subfolders, warn
-from qnet.data.readers.paths import image_files
-from qnet.data.split import Stored
+from qnet.data.readers import table
+from qnet.data.readers.cells import lists_images
+from qnet.data.readers.naming import entries, files_below, is_split_name, split_in, subfolders
+from qnet.data.readers.paths import LabelledFiles, as_dataset, is_picture
 from qnet.errors import DataError
-from qnet.images import SUFFIXES
+from qnet.images import SUFFIXES, UNREADABLE
 from qnet.text import listing
 
 DESCRIPTION = "a folder with a folder of images for each class"
-_UNREADABLE_PHOTOS = (".heic", ".heif", ".jxl", ".cr2", ".cr3", ".nef", ".arw", ".dng")
+_UNLABELLED = re.compile(r"unlabel|unsup|pred(ict|s?$)|inference|samples?$|^extra$", re.IGNORECASE)
 
 
 def detect(path: Path) -> bool:
@@ -19,62 +25,195 @@ def detect(path: Path) -> bool:
 
 
 def read(path: Path) -> Dataset:
-    splits = _split_folders(path)
-    if (
-        "train" in splits
-        and "test" in splits
-        and not _names(splits["test"]) & _names(splits["train"])
-    ):
-        warn(f"{splits.pop('test')} has none of the class folders, so it is not used")
-    if WHOLE in splits and len(inner := set(map(_names, subfolders(path)))) == 1:
-        names = sorted(inner.pop())
-        if len(names) > 1 and len(_names(path)) > 1:
-            warn(
-                f"the classes are {listing(sorted(_names(path)), 5)}, though each holds "
-                f"{listing(names, 5)}. If those are the classes, set data.path and data.val_path"
-            )
-    return Dataset.from_labels({name: _classes(folder, name) for name, folder in splits.items()})
-
-
-def _names(folder: Path) -> frozenset[str]:
-    return frozenset(child.name for child in subfolders(folder))
-
-
-def _split_folders(path: Path) -> dict[str, Path]:
-    folders = subfolders(path)
-    splits = [
-        (split, folder / folder.name if _names(folder) == {folder.name} else folder)
-        for folder in folders
-        if (split := split_in(folder.name)) and (folder.name.lower() in SPLITS or detect(folder))
-    ]
-    if len(dict(splits)) < 2 and len(splits) < len(folders):  # `train` beside `bus` is a class.
-        return {WHOLE: path}
-    if len(dict(splits)) < len(splits):
-        names = ", ".join(folder.name for _, folder in splits)
-        raise DataError(f"{path} holds {names}. Choose with data.path and data.val_path")
-    return dict(splits) or {WHOLE: path}
-
-
-def _classes(folder: Path, split: str) -> tuple[Stored, list[str]]:
-    paths: list[str] = []
-    labels: list[str] = []
-    left_out = []
-    for entry in entries(folder):
-        if not entry.is_dir():
-            left_out += [str(entry)] if entry.name.lower().endswith(SUFFIXES) else []
-            continue
-        files = list(files_below(str(entry)))
-        images = [file for file in files if file.lower().endswith(SUFFIXES)]
-        left_out += [file for file in files if file.lower().endswith(_UNREADABLE_PHOTOS)]
-        if not images and split in ("train", WHOLE):
-            raise DataError(f"the class folder {entry} holds no images ({' '.join(SUFFIXES)})")
-        paths += images
-        labels += [entry.name] * len(images)
-    if not paths:
-        raise DataError(f"{folder} holds no class folders with images in them")
-    if left_out:
-        warn(
-            f"{len(left_out)} image(s) are outside the class folders or in a format that cannot "
-            f"be read, and are not used: {listing(left_out, 3)}"
+    folders, ambiguity = subfolders(path), ""
+    if splits := _split_folders(folders):
+        files, description = _read_splits(splits)
+    elif _hold_splits(folders):
+        files, description = _read_inner_splits(folders)
+    else:
+        _refuse_flat_splits(path)
+        files, description = {WHOLE: _read_classes(path, WHOLE)}, "a folder for each class"
+        ambiguity = _other_reading(folders)
+    if unused := _unused(path, splits):
+        description += f"; not used: {listing(unused, 3)}"
+    dataset = as_dataset(files, description)
+    if ambiguity := _other_labels(path, dataset) or ambiguity:
+        ambiguity = (
+            f"cannot tell what the classes of {path} are. {ambiguity}. If they are "
+            f"{listing(dataset.classes, 5)}, set data.format=folders"
         )
-    return image_files(paths), labels
+    return replace(dataset, ambiguity=ambiguity)
+
+
+def _split_folders(folders: list[Path]) -> dict[str, Path]:
+    """Those that are splits with labels. None are, if the folders are classes."""
+    labelled = [f for f in folders if split_in(f.name) and (_inside(f) or _table_in(f))]
+    if not labelled:
+        return {}
+    first = min(labelled, key=lambda f: (split_in(f.name) != "train", not is_split_name(f.name)))
+    splits = [f for f in labelled if f == first or _has_labels(f, first)]
+    if any(f.name.lower().startswith("test") for f in splits):
+        splits = [f for f in splits if not f.name.lower().startswith("eval")]
+    found = {str(split_in(f.name)): _unwrapped(f) for f in splits}
+    if _are_classes(
+        folders, first, [f for f in splits if split_in(f.name) != split_in(first.name)]
+    ):
+        return {}
+    if len(found) < len(splits):
+        raise DataError(
+            f"{first.parent} holds {_listed(splits)}. Choose with data.path and data.val_path"
+        )
+    return found
+
+
+def _are_classes(folders: list[Path], first: Path, other_splits: list[Path]) -> bool:
+    """`train` beside `bus` is a class, and so is `bullet_train` beside `freight_train`."""
+    rivals = [
+        f
+        for f in folders
+        if split_in(f.name) in (None, split_in(first.name))
+        and not (f == first or is_split_name(f.name) or _UNLABELLED.search(f.name))
+        and any(map(is_picture, files_below(str(f))))
+    ]
+    if not rivals:
+        return False
+    if any(_table_in(f) and _table_in(first) for f in other_splits):
+        return any(map(_table_in, rivals))
+    names = _inside(first)
+    is_shared = len(names) > 1 and any(names & _inside(f) for f in other_splits)
+    return not is_shared or sum(_inside(f) == names for f in rivals) > 1
+
+
+def _has_labels(folder: Path, train: Path) -> bool:
+    """`test/images` and `test/unknown` have none."""
+    names, classes = ({name.lower() for name in _inside(f)} for f in (folder, train))
+    return len(names) > 1 or bool(names & classes - {"images"}) or bool(_table_in(folder))
+
+
+def _hold_splits(folders: list[Path]) -> bool:
+    """Whether the splits lie inside the classes: `cat/train`, `cat/test`, `dog/train`, ..."""
+    return bool(folders) and all(
+        "train" in map(split_in, names := _inside(folder))
+        and all(map(is_split_name, names))
+        and not _loose_pictures(folder)
+        for folder in folders
+    )
+
+
+def _refuse_flat_splits(path: Path) -> None:
+    folders = [f for f in subfolders(path) if not _UNLABELLED.search(f.name)]
+    if folders and all(is_split_name(f.name) for f in folders):
+        tables = " or ".join(map(str, table.tables_in(path))) or "a table of paths and labels"
+        raise DataError(
+            f"{path} holds {_listed(folders)}, but no class folders in there. Sort the images into "
+            f"a folder for each class, or set data.path to {tables}"
+        )
+
+
+def _other_reading(folders: list[Path]) -> str:
+    """What else than classes these folders may be."""
+    named = [f for f in folders if split_in(f.name)]
+    nests = [f for f in named if split_in(f.name) == "train"]
+    if len(folders) > 1 and len(set(map(_inside, folders))) == 1:
+        nests += folders[:1]
+    for folder in nests:
+        if len(names := _inside(folder)) > 1 and not _loose_pictures(folder):
+            return f"If they are {listing(sorted(names), 5)}, set data.path={folder}"
+        if file := _table_in(folder):
+            return f"If they are in {file.name}, set data.path={file}"
+    if len({split_in(f.name) for f in named}) > 1 and len(folders) - len(named) < 2:
+        return f"If {_listed(named)} are splits, they need a folder for each class"
+    if len(folders) > 1 and any(f.name.lower() == "images" for f in folders):
+        return "If `images` holds them all, they need class folders or a table of labels"
+    return ""
+
+
+def _other_labels(path: Path, dataset: Dataset) -> str:
+    """Names a table beside the folders that gives the images other classes."""
+    if not (tables := list(filter(lists_images, table.tables_in(path)))):
+        return ""
+    labels = {
+        os.path.normpath(split.images[n]): label
+        for split in dataset.splits.values()
+        for n, label in enumerate(split.labels)
+    }
+    file = next((file for file in tables if table.contradicts(file, labels)), None)
+    return f"If they are in {file.name}, set data.path={file}" if file else ""
+
+
+def _read_splits(splits: dict[str, Path]) -> tuple[dict[str, LabelledFiles], str]:
+    files, rows, choices = {}, list[table.Entry](), defaultdict[str, list[str]](list)
+    for split, folder in splits.items():
+        if file := _table_in(folder):
+            own, columns = table.read_table(file, split)
+            rows += own
+            choices[str(columns)].append(f"{folder.name}/{file.name}")
+        else:
+            files[split] = _read_classes(folder, split)
+            choices["a folder for each class"].append(f"{folder.name}/")
+    return {**files, **table.by_their_split(rows)}, table.describe(choices)
+
+
+def _read_inner_splits(classes: list[Path]) -> tuple[dict[str, LabelledFiles], str]:
+    files = defaultdict[str, LabelledFiles](LabelledFiles)
+    for folder in (inner for outer in classes for inner in subfolders(outer)):
+        for picture in _pictures(folder):
+            files[str(split_in(folder.name))].add(picture, folder.parent.name)
+    return files, "a folder for each class, with the splits inside it"
+
+
+def _read_classes(folder: Path, split: str) -> LabelledFiles:
+    files = LabelledFiles()
+    for inner in subfolders(folder):
+        if not (pictures := _pictures(inner)) and split in ("train", WHOLE):
+            raise DataError(f"the class folder {inner} holds no images ({' '.join(SUFFIXES)})")
+        for picture in pictures:
+            files.add(picture, inner.name)
+    if not files.paths and not files.unreadable:
+        raise DataError(f"{folder} holds no class folders with images in them")
+    return files
+
+
+def _pictures(folder: Path) -> list[str]:
+    """At any depth. A raw file beside a readable one of the same name is the same picture."""
+    pictures = list(filter(is_picture, files_below(str(folder))))
+    if not (raw := {path for path in pictures if path.lower().endswith(UNREADABLE)}):
+        return pictures
+    readable = {path.rpartition(".")[0] for path in pictures if path not in raw}
+    return [path for path in pictures if path not in raw or path.rpartition(".")[0] not in readable]
+
+
+def _unused(path: Path, splits: dict[str, Path]) -> list[str]:
+    """The folders beside the splits, and the pictures beside the class folders."""
+    folders = [f for f in subfolders(path) if splits and _unwrapped(f) not in splits.values()]
+    parents = [path, *(f for f in splits.values() if not _table_in(f))]
+    loose = [picture for parent in parents for picture in _loose_pictures(parent)]
+    return [f"{f.name}/" for f in folders] + [str(file.relative_to(path)) for file in loose]
+
+
+def _loose_pictures(folder: Path) -> list[Path]:
+    return [file for file in entries(folder) if file.is_file() and is_picture(str(file))]
+
+
+def _table_in(folder: Path) -> Path | None:
+    """The table that labels a split without class folders, as Roboflow and Tiny ImageNet have."""
+    if _inside(folder) - {"images"}:
+        return None
+    files = list(filter(lists_images, table.tables_in(_unwrapped(folder))))
+    if len(files) > 1:
+        raise DataError(f"{folder} holds {_listed(files)}. Choose with data.path and data.val_path")
+    return files[0] if files else None
+
+
+def _inside(folder: Path) -> frozenset[str]:
+    """The names of the folders in a folder."""
+    return frozenset(child.name for child in subfolders(_unwrapped(folder)))
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Archives often unpack to `train/train`."""
+    return inner if subfolders(folder) == [inner := folder / folder.name] else folder
+
+
+def _listed(paths: Iterable[Path]) -> str:
+    return listing([path.name for path in paths], 5)

@@ -40,11 +40,11 @@ def read(path: Path) -> Dataset:
         labelled[split] = images[..., None], labels
     if not labelled:
         raise DataError(f"{path} holds no file named like train-images-idx3-ubyte")
-    dataset = Dataset.from_labels(labelled)
+    dataset = Dataset.from_labels(labelled, "IDX files")
     # The files are named like MNIST's, so only the folder tells.
     is_fashion = any("fashion" in part.lower() for part in file.resolve().parts[-3:-1])
     if is_fashion and dataset.classes == tuple("0123456789"):
-        return Dataset(_FASHION, dataset.splits)
+        return Dataset(_FASHION, dataset.splits, "IDX files, with Fashion-MNIST's class names")
     return dataset
 
 

@@ -2,18 +2,18 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from qnet.data.dataset import WHOLE
-from qnet.errors import DataError, QNetWarning
+from qnet.errors import DataError
 
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+    **dict.fromkeys(("val", "valid", "validate", "validating", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing", "t10k", "eval", "evaluation"), "test"),
 }
+_FILLER = "set|data|dataset|images?|imgs?|split|dir"  # as in `trainset` and `val_images`
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}
 
 
@@ -46,10 +46,6 @@ def files_below(folder: str, parents: tuple[str, ...] = ()) -> Iterator[str]:
             yield from files_below(child.path, (*parents, real)) if child.is_dir() else [child.path]
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, QNetWarning, stacklevel=2)
-
-
 def files_of(path: Path, *suffixes: str) -> list[Path]:
     """The path itself, or the files in that folder, where they have such a suffix."""
     candidates = entries(path) if path.is_dir() else [path]
@@ -58,8 +54,17 @@ def files_of(path: Path, *suffixes: str) -> list[Path]:
 
 def split_in(name: str) -> str | None:
     """The split that a name such as `imagenet1k-val.rec` or `x_train` mentions."""
-    words = re.findall("t10k|[a-z]+", name.lower())
-    return next((SPLITS[word] for word in reversed(words) if word in SPLITS), None)
+    return next((SPLITS[word] for word in reversed(_words(name)) if word in SPLITS), None)
+
+
+def is_split_name(name: str) -> bool:
+    """Whether a name says nothing but a split, as `test1` does and `test_tube` does not."""
+    return len(words := _words(name)) == 1 and words[0] in SPLITS
+
+
+def _words(name: str) -> list[str]:
+    words = re.findall("t10k|[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return [core for word in words if (core := re.sub(f"({_FILLER})$", "", word))]
 
 
 def by_split(path: Path, files: list[Path]) -> dict[str, Path]:

@@ -35,7 +35,8 @@ def detect(path: Path) -> bool:
 
 def read(path: Path) -> Dataset:
     files = by_split(path, files_of(path, ".rec"))
-    return Dataset.from_labels({split: _labelled(file) for split, file in files.items()})
+    labelled = {split: _labelled(file) for split, file in files.items()}
+    return Dataset.from_labels(labelled, f"records in {', '.join(f.name for f in files.values())}")
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,12 @@ def _labelled(path: Path) -> tuple[Stored, NDArray[np.int64]]:
         size = os.fstat(file.fileno()).st_size
         while (offset := file.tell()) < size:
             place = _place(path, offset)
-            _, label = _head(_payload(file, place, _HEADER.size + 4), place)
+            count, label = _head(_payload(file, place, _HEADER.size + 4), place)
+            if count > 1:
+                raise DataError(
+                    f"{place} has several labels ({count}), as in a set for detection. qnet needs "
+                    "one class for each image"
+                )
             if not (label.is_integer() and abs(label) < 2**31):
                 raise DataError(f"{place} has the label {label}, which is not a class number")
             starts.append(offset)

@@ -1,38 +1,38 @@
-"""A CSV file of image paths and labels, as a spreadsheet or a script may save it."""
+"""Tables of image paths and labels: CSV files, and the lists of Caffe, MXNet and Tiny ImageNet."""
 
 # ruff: noqa: PTH111, PTH113 (pathlib raises for a cell that cannot be a path)
 
-import csv
-import io
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice, product
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from qnet.charsets import read_text
-from qnet.data.dataset import WHOLE, Dataset
-from qnet.data.readers.naming import SPLITS, by_split, files_of, split_in, subfolders, warn
-from qnet.data.readers.paths import image_files
-from qnet.errors import DataError
+from qnet.data.dataset import Dataset
+from qnet.data.readers.cells import lists_images, read_sheet
+from qnet.data.readers.columns import Columns, choose_columns, has_label_heading
+from qnet.data.readers.naming import SPLITS, by_split, files_of, split_in, subfolders
+from qnet.data.readers.paths import LabelledFiles, as_dataset
+from qnet.errors import DataError, FileError
 from qnet.images import SUFFIXES
+from qnet.text import listing
 
 DESCRIPTION = "a CSV file of paths and labels"
-_SEPARATORS = "\t;|,"  # The comma comes last, as the likeliest to be inside a label.
-_LABEL_HEADINGS = ("label", "class", "classname", "category", "target", "labels", "species", "y")
-_SPLIT_HEADINGS = ("split", "set", "subset")
-_NO_LABELS = ("#n/a", "#ref!", "#value!", "#name?", "n/a", "na", "nan", "null")
-_LINES_SEARCHED = 20  # for the first row of data
+_NEEDED = ("train", "val")
+_LIST_NAME = re.compile(rf"(({'|'.join(SPLITS)})[-_]?)?(list|labels|annotations|set)?", re.I)
+_NO_LABELS = {
+    *("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!"),
+    *("N/A", "n/a", "NA", "<NA>", "NaN", "nan", "NULL", "null"),
+}
 _TYPOGRAPHY = str.maketrans("‘’“”‐–—", "''\"\"---", "\u00ad\u200b\u200e\u200f\ufeff")
 
-Cells = list[str]
 
+class Entry(NamedTuple):
+    """One row of a table."""
 
-class _Row(NamedTuple):
     path: str
     label: str
     split: str
@@ -40,147 +40,183 @@ class _Row(NamedTuple):
 
 
 def detect(path: Path) -> bool:
-    """In a folder, a stray CSV beside class folders is not the data set."""
-    if not (files := _tables(path)):
-        return False
-    folders = subfolders(path)
-    has_classes = any(map(subfolders, folders))
-    is_split = any(split_in(file.stem) == "train" for file in files) and not has_classes
-    return is_split or (len(folders) < 2 and not has_classes)
+    """In a folder, a stray table beside class folders is not the data set."""
+    tables, folders = tables_in(path), subfolders(path)
+    if not tables or not path.is_dir():
+        return bool(tables)
+    if len(folders) < 2 and not any(map(subfolders, folders)):
+        return any(file.suffix.lower() == ".csv" or lists_images(file) for file in tables)
+    listed = {split_in(file.stem) for file in tables if lists_images(file)}
+    sorted_already = {split_in(folder.name) for folder in folders if len(subfolders(folder)) > 1}
+    if "train" in sorted_already:  # Caffe's ImageNet has class folders, but none for validation.
+        return listed >= {"train", "val"} and "val" not in sorted_already
+    return "train" in listed or (len(folders) == 1 and bool(listed))
 
 
 def read(path: Path) -> Dataset:
-    files = by_split(path, _tables(path))
-    if "train" in files and "test" in files and not _has_labels(files["test"]):
-        warn(f"{files.pop('test')} has no labels, so it is not used")
-    spellings: dict[str, _Row] = {}
-    splits = defaultdict(list)
-    for row in (row for split, file in files.items() for row in _rows(file, split)):
-        if (first := spellings.setdefault(_gist(row.label), row)).label != row.label:
-            raise DataError(
-                f"{row.place}: the label {row.label!r} is nearly {first.label!r} ({first.place}). "
-                "Spell them alike, or further apart"
-            )
-        if first is row and row.label.lower() in _NO_LABELS:
-            warn(f"{row.place}: {row.label} looks like a missing label, but is taken as a class")
-        splits[row.split].append(row)
-    return Dataset.from_labels(
-        {
-            name: (image_files(row.path for row in part), [row.label for row in part])
-            for name, part in splits.items()
+    tables = tables_in(path)
+    # Other tables are notes, or name test images without labels.
+    meant = [f for f in tables if f == path or split_in(f.stem) in _NEEDED or lists_images(f)]
+    files = by_split(path, meant or tables)
+    if {"train", "test"} <= set(files) and _lacks_labels(files["test"], files["train"]):
+        del files["test"]
+    entries, choices = list[Entry](), defaultdict[str, list[str]](list)
+    for split, file in files.items():
+        rows, columns = read_table(file, split, may_split=len(files) == 1)
+        entries += rows
+        choices[str(columns)].append(file.name)
+    if unused := [file.name for file in tables if file not in files.values()]:
+        choices["not used"] = unused
+    return as_dataset(by_their_split(entries), describe(choices))
+
+
+def describe(choices: Mapping[str, list[str]]) -> str:
+    """From each way of reading, and the names of the files that were read so."""
+    return "; ".join(f"{listing(names, 3)}: {choice}" for choice, names in choices.items())
+
+
+def tables_in(path: Path) -> list[Path]:
+    """The path itself, or the tables in that folder, where most `.txt` files are notes."""
+    return [
+        file
+        for file in files_of(path, ".csv", ".tsv", ".txt", ".lst")
+        if file == path or file.suffix.lower() != ".txt" or _LIST_NAME.fullmatch(file.stem)
+    ]
+
+
+def contradicts(file: Path, labels: Mapping[str, int]) -> bool:
+    """Whether a table sorts images into other classes than `labels`, which is by path, does."""
+    images = _Images(file)
+    try:
+        columns = choose_columns(read_sheet(file), images.locate)
+        rows = {images.locate(row.at(columns.path)): row for row in columns.sheet.sample}
+        found = {
+            os.path.normpath(path): columns.label_of(row) for path, row in rows.items() if path
         }
-    )
+    except (DataError, FileError):
+        return False
+    pairs = {(labels[path], label) for path, label in found.items() if path in labels}
+    is_alike = all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True))
+    return columns.are_labels_certain and not is_alike
 
 
-def _tables(path: Path) -> list[Path]:
-    """Excel calls its tab-separated files `.txt`, but one in a folder is likelier to be notes."""
-    return files_of(path, ".csv", ".tsv", *[".txt"] * path.is_file())
+def read_table(file: Path, split: str, may_split: bool = False) -> tuple[list[Entry], Columns]:
+    """A table's rows, with each image found, and the columns that they come from.
+
+    Args:
+        file: The table.
+        split: The split of its rows.
+        may_split: Whether a column of splits overrides that.
+    """
+    images = _Images(file)
+    columns = choose_columns(read_sheet(file), images.locate)
+    if not may_split:
+        columns = replace(columns, split=None)
+    return list(_entries(columns, images, split)), columns
 
 
-def _gist(label: str) -> str:
-    """What is left of a label without the differences that people do not mean."""
-    letters = unicodedata.normalize("NFKC", label).translate(_TYPOGRAPHY).casefold()
-    return letters.lstrip("0") if letters.isdecimal() else " ".join(letters.split()).rstrip(".")
-
-
-def _has_labels(file: Path) -> bool:
-    last_line = read_text(file).strip().rpartition("\n")[2]
-    return any(separator in last_line.strip(_SEPARATORS) for separator in _SEPARATORS)
-
-
-def _rows(file: Path, split: str) -> Iterator[_Row]:
-    text = read_text(file)
-    lines = list(_lines(text, _separator(text, file), file))
-    start = next(n for n, (_, cells) in enumerate(lines) if _path_column(cells, file) is not None)
-    first = lines[start][1]
-    filled = [n for n, cell in enumerate(first) if cell]
-    above = [cells for _, cells in lines[:start] if len(cells) > filled[-1]]
-    headings = [re.sub("[^a-z]", "", cell.lower()) for cell in above[-1]] if above else []
-    path_at = _path_column(first, file)
-    label_at, split_at = (
-        next((headings.index(name) for name in names if name in headings), None)
-        for names in (_LABEL_HEADINGS, _SPLIT_HEADINGS)
-    )
-    if label_at in (None, path_at):
-        if len(others := [n for n in filled if n not in (path_at, split_at)]) != 1:
+def by_their_split(entries: list[Entry]) -> Mapping[str, LabelledFiles]:
+    """Refuses an image with two labels, and two spellings of one label."""
+    _check_spellings(entries)
+    splits, seen = defaultdict[str, LabelledFiles](LabelledFiles), dict[str, Entry]()
+    for entry in entries:
+        if (first := seen.setdefault(entry.path, entry)).label != entry.label:
             raise DataError(
-                f"{file}: cannot tell which column of line {lines[start][0]} has the label. "
-                "Head it `label`"
+                f"{entry.place}: {entry.path} has several labels, {entry.label!r} and "
+                f"{first.label!r} ({first.place}). qnet needs one class for each image"
             )
-        (label_at,) = others
+        splits[entry.split].add(entry.path, entry.label)
+    return splits
 
-    beside = [f for f in subfolders(file.parent) if f.name.lower() in (file.stem.lower(), "images")]
-    roots = [file.parent, *beside]
-    for number, cells in lines[start:]:
-        place = f"{file}, line {number}"
-        image, label, named_split = (
-            cells[at] if at is not None and at < len(cells) else ""
-            for at in (path_at, label_at, split_at)
-        )
-        if any("\n" in cell and any(end in cell.lower() for end in SUFFIXES) for cell in cells):
+
+def _lacks_labels(test: Path, train: Path) -> bool:
+    """A competition's table of test images has the other columns of the training table."""
+    if not (sheet := read_sheet(test)).headings or has_label_heading(sheet):
+        return False
+    return set(sheet.headings) < set(read_sheet(train).headings)
+
+
+class _Images:
+    """Finds the files that a table names."""
+
+    def __init__(self, table: Path) -> None:
+        self._table, self._beside = table, subfolders(table.parent)
+        self._roots: dict[str | None, list[Path]] = {}
+
+    def locate(self, cell: str, split: str | None = None) -> str | None:
+        """From the table's folder, or a folder beside it that is named like the table or split.
+
+        Any other folder beside it will do, if it is the only one with such a file.
+        """
+        for root in self._roots_of(split or split_in(self._table.stem)):
+            if path := _file_in(root, cell):
+                return path
+        found = [path for folder in self._beside if (path := _file_in(folder, cell))]
+        if len(found) > 1:
+            raise DataError(f"{self._table}: {cell} may be {listing(found, 3)}. Add its folder")
+        return found[0] if found else None
+
+    def _roots_of(self, split: str | None) -> list[Path]:
+        if split not in self._roots:
+            self._roots[split] = [
+                self._table.parent,
+                *(f for f in self._beside if f.name.lower() == self._table.stem.lower()),
+                *(f for f in self._beside if split and split_in(f.name) == split),
+                *(f for f in self._beside if f.name.lower() == "images"),
+            ]
+        return self._roots[split]
+
+
+def _file_in(folder: Path, cell: str) -> str | None:
+    """The table may come from a system with other slashes, or another form of accents."""
+    others = (unicodedata.normalize(form, cell.replace("\\", "/")) for form in ("NFC", "NFD"))
+    as_bytes = os.fsdecode(cell.encode())  # where the locale is not UTF-8
+    paths = (folder / os.path.expanduser(name) for name in dict.fromkeys((cell, *others, as_bytes)))
+    return next((str(path) for path in paths if os.path.isfile(path)), None)
+
+
+def _entries(columns: Columns, images: _Images, split: str) -> Iterator[Entry]:
+    sheet = columns.sheet
+    width = max(len(sheet.headings), len(sheet.rows[0].cells))
+    for row in sheet.rows:
+        place, image, label = sheet.place(row), row.at(columns.path), columns.label_of(row)
+        if any("\n" in cell and any(end in cell.lower() for end in SUFFIXES) for cell in row.cells):
             raise DataError(f"{place}: a quote is not closed, so the next rows are in its cell")
         if not image or not label:
             raise DataError(f"{place}: the {'label' if image else 'path'} is missing")
-        if any(cells[max(len(headings), len(first)) :]):
+        if label in _NO_LABELS:
+            raise DataError(f"{place}: the label is missing. If {label} is a class, rename it")
+        if "\ufffd" in label or "??" in label:
+            raise DataError(f"{place}: {label} has lost letters. Save the table again, as UTF-8")
+        if any(row.cells[width:]):
             raise DataError(f'{place} has too many cells. Put " around one with a separator')
-        if split_at is not None and named_split.lower() not in SPLITS:
-            raise DataError(f"{place}: the split {named_split!r} is not train, val or test")
-        own_split = SPLITS[named_split.lower()] if named_split and split == WHOLE else split
-        yield _Row(_locate(image, roots, place), _label(label), own_split, place)
+        named = None if columns.split is None else row.at(columns.split)
+        if named is not None and named.lower() not in SPLITS:
+            raise DataError(f"{place}: the split {named!r} is not train, val or test")
+        own_split = SPLITS[named.lower()] if named else None
+        if not (path := images.locate(image, own_split)):
+            raise DataError(
+                f"{place}: {sheet.file.parent / image} does not exist. Paths start at the file's "
+                "folder, and letter case counts"
+            )
+        yield Entry(path, label, own_split or split, place)
 
 
-def _separator(text: str, file: Path) -> str:
-    """The one that sets a path apart in the most of the first rows."""
-    counts = dict.fromkeys(_SEPARATORS, 0)
-    for separator in _SEPARATORS:
-        with suppress(DataError):
-            for _, cells in islice(_lines(text, separator, file), _LINES_SEARCHED):
-                counts[separator] += len(cells) > 1 and _path_column(cells, file) is not None
-    if not any(counts.values()):
-        raise DataError(
-            f"{file} has no row with an image's path, such as cat.jpg, and a label, separated by a "
-            "comma, semicolon or tab"
-            if text.strip()
-            else f"{file} is empty"
-        )
-    return max(counts, key=counts.__getitem__)
+def _check_spellings(entries: list[Entry]) -> None:
+    firsts = {entry.label: entry for entry in reversed(entries)}
+    is_alphabet = set(firsts) >= set("AaBbDdEe")  # whose capitals are classes of their own
+    spellings: dict[str, Entry] = {}
+    for entry in (entry for entry in entries if firsts[entry.label] is entry):
+        key = entry.label if is_alphabet and len(entry.label) == 1 else _simplified(entry.label)
+        if (first := spellings.setdefault(key, entry)) is not entry:
+            raise DataError(
+                f"{entry.place}: the label {entry.label!r} is nearly {first.label!r} "
+                f"({first.place}). Spell them alike, or further apart"
+                + ("" if key.isascii() else ". If they look garbled, save the table as UTF-8")
+            )
 
 
-def _lines(text: str, separator: str, file: Path) -> Iterator[tuple[int, Cells]]:
-    """The rows that are not blank, with the line on which each starts."""
-    reader, number = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1
-    try:
-        for raw in reader:
-            if any(cells := [re.sub("^“(.*)”$", r"\1", cell.strip()) for cell in raw]):
-                yield number, cells
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise DataError(f"{file}, line {number}: {error}. Is a quote not closed?") from None
-
-
-def _path_column(cells: Cells, table: Path) -> int | None:
-    def is_path(cell: str) -> bool:
-        is_file = cell != table.name and os.path.isfile(table.parent / cell)  # not a title
-        return is_file or cell.lower().endswith(SUFFIXES)
-
-    return next((n for n, cell in enumerate(cells) if is_path(cell)), None)
-
-
-def _label(cell: str) -> str:
-    """Scripts write the class number 7 as 7.0 or 7.00e+00."""
-    if re.fullmatch(r"\d+\.\d+[eE]\+\d\d", cell) and float(cell).is_integer():
-        return f"{float(cell):.0f}"
-    return re.sub(r"^(\d+)\.0+$", r"\1", unicodedata.normalize("NFC", cell))
-
-
-def _locate(image: str, roots: list[Path], place: str) -> str:
-    """The table may come from a system with other slashes, or another form of accents."""
-    others = (unicodedata.normalize(form, image.replace("\\", "/")) for form in ("NFC", "NFD"))
-    as_bytes = os.fsdecode(image.encode())  # where the locale is not UTF-8
-    for root, spelling in product(roots, (image, *others, as_bytes)):
-        if os.path.isfile(path := root / os.path.expanduser(spelling)):
-            return str(path)
-    raise DataError(
-        f"{place}: {roots[0] / image} does not exist. Paths start at the file's folder, and "
-        "letter case counts"
-    )
+def _simplified(label: str) -> str:
+    """A label without the differences that people do not mean."""
+    letters = unicodedata.normalize("NFKC", label).translate(_TYPOGRAPHY).casefold()
+    return letters.lstrip("0") if letters.isdecimal() else " ".join(letters.split()).rstrip(".")
