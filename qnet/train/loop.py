@@ -50,11 +50,12 @@ class Trainer:
         self.progress = Progress()
         self.answers: Answers | None = None  # of the latest evaluation
 
-        step = Step(model, self.config, ranks, teacher, is_users)
-        self._eager_step, self._optimizers = step, step.optimizers
+        step = Step(model, self.config, ranks, teacher)
+        self._optimizers = step.optimizers
         self._step = GraphedStep(step) if step.is_capturable else step
         self._saver = Saver(blank, model, step.optimizers, task, ranks)
-        self._meter, self._pacer, self._signals = Meter(ranks), Pacer(ranks.device), Signals()
+        self._meter = Meter(ranks, skips_overflows=step.optimizers.loss_scale is not None)
+        self._pacer, self._signals = Pacer(ranks.device), Signals()
         self._memory = MemoryWatch(self.config.memory.leak_check, ranks.device)
         self._monitor = Silent()
         torch.manual_seed(self.config.run.seed + 1 + ranks.rank)
@@ -68,12 +69,7 @@ class Trainer:
         self._folder, steps = folder, range(self.progress.step, self.total_steps)
         if self.ranks.is_leader:
             self._monitor = Monitor(folder.tensorboard, self.config, self.model, self.task, steps)
-        with (
-            self._signals,
-            self._monitor,
-            closing(self._eager_step),
-            closing(self.batches.of(steps)) as batches,
-        ):
+        with self._signals, self._monitor, closing(self.batches.of(steps)) as batches:
             try:
                 while self.progress.epoch < self.config.train.epochs:
                     self._train_epoch(batches)
@@ -96,6 +92,8 @@ class Trainer:
 
     def _close_epoch(self) -> None:
         progress, settings, answers = self.progress, self.config.train, None
+        if progress.tally.overflows:
+            self._report_overflows(progress.tally)
         if (progress.epoch + 1) % settings.eval_every == 0 or progress.epoch + 1 == settings.epochs:
             answers = self.answers = self._evaluate()
             progress.top1, progress.top5 = answers.top1, answers.top5
@@ -106,6 +104,15 @@ class Trainer:
         if answers is not None:
             self._saver.save_if_best(self._folder.best, progress, scalars["train/loss"])
             self._save_last()
+
+    def _report_overflows(self, tally: Tally) -> None:
+        if 2 * tally.overflows > tally.steps:
+            raise TrainingError(
+                f"the loss is not finite in {tally.overflows:,} of the epoch's {tally.steps:,} "
+                "steps. Lower optimizer.lr, or set train.precision to bf16 or fp32; any earlier "
+                "checkpoint is intact"
+            )
+        self.ranks.say(f"Skipped {tally.overflows:,} step(s) whose loss overflowed fp16")
 
     def _next(self, batches: Batches) -> tuple[Tensor, Tensor]:
         self._memory.count_step()
@@ -133,6 +140,8 @@ class Trainer:
         self.progress.tally += tally
         self.progress.train_seconds += tally.seconds
         _stop_if_diverged(self.model, tally.loss, self.progress.step)
+        if self._optimizers.loss_scale is not None:
+            self._optimizers.loss_scale.check()
         scalars = tally.scalars(self.batches.order.batch_size) | self._memory.scalars()
         scalars |= {f"train/{name}": rate for name, rate in self._optimizers.rates.items()}
         self._monitor.log(self.progress.step, scalars)
@@ -140,8 +149,7 @@ class Trainer:
     def _evaluate(self) -> Answers:
         """The ranks share out whole batches, so that the answers are those of a single rank."""
         task, ranks = self.task, self.ranks
-        for buffer in self.model.buffers():
-            ranks.copy_from_leader(buffer)
+        ranks.copy_from_leader(list(self.model.buffers()))
         classifier = Classifier(partial(infer, self.model), task.classes, task.preprocess)
         parts = task.evaluation.parts(math.prod(task.input_shape))
         mine = takewhile(lambda _: not self._signals.received, parts[ranks.rank :: ranks.size])

@@ -1,22 +1,29 @@
 """Optimizers for the binary weights, the classifier and the rest, on a shared schedule."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, Adam, AdamW, NAdam, Optimizer
 
 from qnet.config import OptimizerConfig
 from qnet.errors import ConfigError
 from qnet.nn.layers import QLayer
 from qnet.nn.structure import analyse
-from qnet.train.bop import Bop
-from qnet.train.muon import Muon
+from qnet.train.buckets import Bucket
+from qnet.train.loss_scale import LossScale
+from qnet.train.roles import layer_weights
+from qnet.train.update_rules import SGD, Adam, Bop, Muon, NAdam, Operands, Rule, State
 
 
 class Optimizers:
-    """Rates are tensors on the model's device, so that a captured step follows the schedule."""
+    """Unscales and clips the gradients, then updates each parameter by its rule.
+
+    Args:
+        model: Its parameters must be on their device and in their layout already.
+        config: The rules and their peak rates.
+        clip_norm: The most that the norm of all gradients together may be.
+        scaled: Whether to scale the loss, for fp16.
+    """
 
     def __init__(
         self,
@@ -26,99 +33,124 @@ class Optimizers:
         clip_norm: float | None = None,
         scaled: bool = False,
     ) -> None:
-        layers = [m for m in model.modules() if isinstance(m, QLayer)]
-        is_binary = {layer.weight for layer in layers if layer.weight_bits == 1}
-        is_classifier = set()
-        if config.classifier_lr is not None:
-            last = model.get_submodule(analyse(model).layers[-1])
-            is_classifier = {last.weight, last.bias} - is_binary
-        trainable = [p for p in model.parameters() if p.requires_grad]
-        if not trainable:
+        self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
+        if not self.parameters:
             raise ConfigError("the model has no parameter to train")
-        changes = config.binary.model_dump(exclude_none=True, exclude={"threshold"})
-        binary_config = config.model_copy(update=changes)
-        classifier_config = config.model_copy(update={"lr": config.classifier_lr})
-        parts = {
-            "lr": ([p for p in trainable if p not in is_binary and p not in is_classifier], config),
-            "binary_lr": ([p for p in trainable if p in is_binary], binary_config),
-            "classifier_lr": ([p for p in trainable if p in is_classifier], classifier_config),
-        }
-        self._peaks = {name: part.lr for name, (members, part) in parts.items() if members}
-        self._optimizers = [
-            (optimizer, name)
-            for name in self._peaks
-            for optimizer in _build(*parts[name], is_binary=name == "binary_lr")
-        ]
-        self.rates = dict(self._peaks)
-        self._trainable, self._clip_norm = trainable, clip_norm
-        self._scaler = torch.GradScaler(trainable[0].device.type, enabled=scaled)
-        if trainable[0].is_cpu:  # torch's check for a graph capture would wake an idle GPU.
-            for optimizer, _ in self._optimizers:
-                for check in ("_accelerator", "_cuda"):
-                    vars(optimizer)[f"{check}_graph_capture_health_check"] = lambda: None
+        device, weights = self.parameters[0].device, layer_weights(model)
+        self._parts = _parts(model, self.parameters, config)
+        self.rates = {name: part.lr for name, (_, part) in self._parts.items()}
+        self._rates = {name: torch.tensor(lr, device=device) for name, lr in self.rates.items()}
+        self._groups: list[tuple[Rule, list[Tensor]]] = []
+        for name, (members, part) in self._parts.items():
+            for is_weight in (True, False):
+                if group := [p for p in members if (p in weights) == is_weight]:
+                    rule = _rule(part, self._rates[name], is_weight, name == "binary_lr")
+                    self._groups.append((rule, group))
+        self._state = {p: rule.initial_state(p) for rule, group in self._groups for p in group}
+        self._clip_norm = clip_norm
+        self.loss_scale = LossScale(device) if scaled else None
 
     def set_rate(self, factor: float) -> None:
-        self.rates = {name: peak * factor for name, peak in self._peaks.items()}
-        for optimizer, name in self._optimizers:
-            for group in optimizer.param_groups:
-                group["lr"].fill_(self.rates[name])
+        self.rates = {name: part.lr * factor for name, (_, part) in self._parts.items()}
+        for name, rate in self.rates.items():
+            self._rates[name].fill_(rate)
 
     def backward(self, loss: Tensor) -> None:
-        self._scaler.scale(loss).backward()
+        (loss if self.loss_scale is None else loss * self.loss_scale.value).backward()
 
-    def step(self) -> None:
-        """Apply the gradients that have added up, and clear them."""
-        if self._clip_norm is not None:
-            for optimizer, _ in self._optimizers:
-                self._scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(self._trainable, self._clip_norm)
-        for optimizer, _ in self._optimizers:
-            self._scaler.step(optimizer)
-            optimizer.zero_grad()
-        self._scaler.update()
+    @torch.no_grad()
+    def step(self) -> Tensor | None:
+        """Apply the gradients that have added up, and clear them.
+
+        With loss scaling, returns whether one has overflowed, in which case nothing has changed.
+        """
+        is_skipped = self._unscale_and_clip()
+        skip = None if is_skipped is None else is_skipped.float()
+        for rule, group in self._groups:
+            if not (weights := [p for p in group if p.grad is not None]):
+                continue
+            operands = Operands(weights, [self._state[p] for p in weights], skip)
+            if is_skipped is None or rule.obeys_skip:
+                rule.update(operands)
+            else:
+                changed = [*weights, *(t for state in operands.states for t in state.values())]
+                before = Bucket.of(changed)
+                rule.update(operands)
+                before.copy_to_if(is_skipped, changed)
+        self.zero_grad()
+        return is_skipped
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        states = [optimizer.state_dict()["state"] for optimizer, _ in self._optimizers]
-        return {"optimizers": states, "scaler": self._scaler.state_dict()}
+        states = [dict(enumerate(states)) for states in self._stored_order()]
+        scale = {} if self.loss_scale is None else self.loss_scale.state_dict()
+        return {"optimizers": states, "scaler": scale}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        for (optimizer, _), state in zip(self._optimizers, saved["optimizers"], strict=True):
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-            for parameter, values in optimizer.state.items():
-                _match_layout(values, parameter)
-        if saved["scaler"]:
-            self._scaler.load_state_dict(saved["scaler"])
+        """A parameter for which nothing was stored keeps its initial state."""
+        for states, stored in zip(self._stored_order(), saved["optimizers"], strict=True):
+            for index, values in stored.items():
+                for name in values.keys() & states[index].keys():
+                    states[index][name].copy_(values[name])
+        if self.loss_scale is not None and saved["scaler"]:
+            self.loss_scale.load_state_dict(saved["scaler"])
+
+    def _unscale_and_clip(self) -> Tensor | None:
+        """With loss scaling, returns whether a gradient has overflowed."""
+        grads = [p.grad for p in self.parameters if p.grad is not None]
+        if self.loss_scale is not None:
+            torch._foreach_mul_(grads, self.loss_scale.value.reciprocal())
+        elif self._clip_norm is None:
+            return None
+        norm = nn.utils.get_total_norm(grads)
+        if self._clip_norm is not None:
+            nn.utils.clip_grads_with_norm_(self.parameters, self._clip_norm, norm)
+        return None if self.loss_scale is None else ~norm.isfinite()
+
+    def _stored_order(self) -> list[list[State]]:
+        """A checkpoint has a list for each part, with its vectors last. Muon's has two lists."""
+        lists = []
+        for members, part in self._parts.values():
+            arrays = [self._state[p] for p in members if p.dim() > 1]
+            vectors = [self._state[p] for p in members if p.dim() <= 1]
+            lists += [arrays, vectors] if part.name == "muon" else [arrays + vectors]
+        return [states for states in lists if states]
 
 
-def _match_layout(state: dict[str, Any], parameter: Tensor) -> None:
-    """Fused optimizers walk memory in order, whatever the strides say."""
-    for name, value in state.items():
-        if isinstance(value, Tensor) and value.dim() > 1:
-            state[name] = torch.empty_like(parameter).copy_(value)
+def _parts(
+    model: nn.Module, trainable: list[Tensor], config: OptimizerConfig
+) -> dict[str, tuple[list[Tensor], OptimizerConfig]]:
+    """The parameters that share settings, and those settings, by the name of their rate."""
+    binary = {m.weight for m in model.modules() if isinstance(m, QLayer) and m.weight_bits == 1}
+    classifier = set()
+    if config.classifier_lr is not None:
+        last = model.get_submodule(analyse(model).layers[-1])
+        classifier = {last.weight, last.bias} - binary
+    for_binary = config.binary.model_dump(exclude_none=True, exclude={"threshold"})
+    parts: dict[str, tuple[list[Tensor], dict[str, Any]]] = {
+        "lr": ([p for p in trainable if p not in binary and p not in classifier], {}),
+        "binary_lr": ([p for p in trainable if p in binary], for_binary),
+        "classifier_lr": ([p for p in trainable if p in classifier], {"lr": config.classifier_lr}),
+    }
+    return {
+        name: (members, config.model_copy(update=changes))
+        for name, (members, changes) in parts.items()
+        if members
+    }
 
 
-def _build(
-    parameters: list[nn.Parameter], config: OptimizerConfig, is_binary: bool
-) -> Iterator[Optimizer]:
+def _rule(config: OptimizerConfig, lr: Tensor, is_weight: bool, is_binary: bool) -> Rule:
     name: str = config.name
-    rate = torch.tensor(config.lr, device=parameters[0].device)
-    weights, vectors = ([p for p in parameters if (p.dim() > 1) == kind] for kind in (True, False))
-    groups = [
-        {"params": weights, "weight_decay": config.weight_decay},
-        {"params": vectors, "weight_decay": 0.0},
-    ]
-    adam: dict[str, Any] = {"betas": (config.momentum, 0.999), "capturable": rate.is_cuda}
+    shared = lr, config.momentum, config.weight_decay if is_weight else 0.0
     if name == "bop":
-        yield Bop(weights, rate, config.binary.threshold)
-    elif name == "muon":
-        if weights:
-            yield Muon(weights, rate, config.momentum, config.weight_decay, is_binary)
-        if vectors:
-            yield AdamW(groups[1:], rate.clone(), **adam, fused=True)
-    elif name == "sgd":
-        nesterov = config.nesterov and config.momentum > 0
-        yield SGD(groups, rate, config.momentum, nesterov=nesterov, fused=True)
-    elif name == "nadam":
-        yield NAdam([group for group in groups if group["params"]], rate, **adam)
-    else:
-        yield (AdamW if name == "adamw" else Adam)(groups, rate, **adam, fused=True)
+        return Bop(lr, threshold=config.binary.threshold)
+    if name == "muon" and is_weight:
+        return Muon(*shared, is_binary=is_binary)
+    if name == "sgd":
+        return SGD(*shared, nesterov=config.nesterov)
+    if name == "nadam":
+        return NAdam(*shared)
+    return Adam(*shared, decoupled=name != "adam")

@@ -2,7 +2,8 @@
 
 import atexit
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -14,6 +15,7 @@ from torch import Tensor
 from qnet.errors import DeviceError, QNetError
 from qnet.nn.devices import choose_device
 from qnet.text import say
+from qnet.train.buckets import Bucket
 
 T = TypeVar("T")
 _PATIENCE = timedelta(hours=6)  # The other ranks wait while the first packs and verifies.
@@ -39,8 +41,8 @@ class Ranks:
 
     @property
     def device_group(self) -> Any:
-        """For the model's tensors. torch may keep the world for ever, so a CPU leaves it idle."""
-        return self.group if self.device.type == "cpu" else None
+        """For the model's tensors. torch may keep the world for ever, so Gloo leaves it idle."""
+        return self.group if self.device.type == "cpu" or dist.get_backend() == "gloo" else None
 
     @property
     def is_leader(self) -> bool:
@@ -61,12 +63,15 @@ class Ranks:
         return values
 
     def largest(self, *numbers: int) -> list[int]:
-        """The maximum of each over the ranks. Cheap enough for every step."""
+        """The maximum of each over the ranks. Cheap enough for every step.
+
+        Each rank sends to all others at once. Gloo's all-reduce would go round a ring, twice.
+        """
         if not self.is_distributed:
             return list(numbers)
-        values = torch.tensor(numbers, dtype=torch.int64)
-        dist.all_reduce(values, dist.ReduceOp.MAX, self.group)
-        return values.tolist()
+        own = torch.tensor(numbers, dtype=torch.int64).repeat(self.size, 1)
+        dist.all_to_all_single(everyones := torch.empty_like(own), own, group=self.group)
+        return everyones.amax(0).tolist()
 
     def together(self, work: Callable[[], T]) -> T:
         """Every rank does the work, and if it fails on one, all raise that error."""
@@ -88,9 +93,17 @@ class Ranks:
             dist.broadcast_object_list(outcome, 0, self.group)
         return cast(T, outcome[0])
 
-    def copy_from_leader(self, tensor: Tensor) -> None:
-        if self.is_distributed:
-            dist.broadcast(tensor, 0, self.device_group)
+    def add_up(self, tensor: Tensor) -> None:
+        """Replace the tensor by its sum over the ranks, in the order of the current stream."""
+        dist.all_reduce(tensor, group=self.device_group)
+
+    def copy_from_leader(self, tensors: Sequence[Tensor]) -> None:
+        if self.is_distributed and tensors:
+            bucket = Bucket.of(tensors)
+            for flat in bucket.flats:
+                dist.broadcast(flat.view(torch.uint8), 0, self.device_group)
+            if not self.is_leader:
+                bucket.copy_to(tensors)
 
 
 def join_ranks(device_name: str) -> Ranks:
@@ -100,16 +113,42 @@ def join_ranks(device_name: str) -> Ranks:
         return Ranks(device)
     if device.type == "cuda" and "LOCAL_RANK" in os.environ:
         index, count = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
-        if index >= count:
+        can_share = _is_initialised() and dist.get_backend() == "gloo"  # NCCL cannot share a GPU.
+        if index >= count and not can_share:
             raise DeviceError(f"this machine has {count} GPU(s). Lower torchrun's --nproc-per-node")
-        device = torch.device("cuda", index)
+        device = torch.device("cuda", index % count)
         torch.cuda.set_device(device)
     if not _is_initialised():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        store, rank, size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
+        prefix = f"qnet/attempt/{_name_attempt(store, rank, size)}"
+        store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     if dist.group.WORLD not in _host_groups:
         _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_PATIENCE)
     return Ranks(device, dist.get_rank(), dist.get_world_size(), is_distributed=True)
+
+
+def _name_attempt(store: Any, rank: int, size: int) -> str:
+    """A name that all these ranks share, and that those before a restart did not have.
+
+    torchrun keeps its store over a restart, so ranks would read the addresses of dead ones, and its
+    count of restarts differs between machines. Instead each rank draws a new ticket, and the first
+    rank answers every ticket with its own.
+    """
+    ticket = store.add("qnet/tickets", 1)
+    if rank > 0:
+        name = store.get(f"qnet/answer/{ticket}").decode()
+        store.add(f"qnet/joined/{name}", 1)
+        return name
+    answered = 0
+    while store.add(f"qnet/joined/{ticket}", 0) < size - 1:
+        while answered < store.add("qnet/tickets", 0):
+            answered += 1
+            store.set(f"qnet/answer/{answered}", str(ticket))
+        time.sleep(0.01)
+    return str(ticket)
 
 
 @atexit.register

@@ -1,39 +1,41 @@
-"""One optimizer step, replayed from a CUDA graph where that is possible."""
+"""One training step, replayed from CUDA graphs where that is possible."""
 
 import gc
-from contextlib import nullcontext
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from qnet.config import Config
-from qnet.errors import QNetError, TrainingError
+from qnet.errors import QNetError, TrainingError, first_line
 from qnet.gpu.context import side_stream
 from qnet.memory.debugging import is_debugging
 from qnet.memory.pool import default_pools
-from qnet.nn.quantizers import Calibrated
+from qnet.train.buckets import Bucket
 from qnet.train.distillation import Teacher
 from qnet.train.optimizers import Optimizers
 from qnet.train.ranks import Ranks
+from qnet.train.replayability import find_obstacle
+from qnet.train.replicas import Replicas
+from qnet.train.roles import other_buffers, running_statistics
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_WARM_UP_STEPS = 3  # Kernels compile, cuDNN tunes itself and optimizers allocate their state.
+_WARM_UP_STEPS = 3  # Kernels compile, cuDNN tunes itself and quantizers calibrate.
+_MOST_WARM_UP_STEPS = 20  # for a model that at first does some of its work on the host
 
 
 class Step:
-    """Trains on a batch, and returns its loss, top-1 and top-5 in one tensor on the device."""
+    """Trains on a batch, and returns its loss, top-1 and top-5 in one tensor on the device.
+
+    `backward` and `update` only queue work on the device, so a CUDA graph can replay each.
+    `agree` and `exchange`, between them, are where the ranks talk.
+    """
 
     def __init__(
-        self,
-        model: nn.Module,
-        config: Config,
-        ranks: Ranks,
-        teacher: Teacher | None,
-        is_users: bool = False,
+        self, model: nn.Module, config: Config, ranks: Ranks, teacher: Teacher | None
     ) -> None:
-        self._is_users = is_users  # Such a model may have parameters that a step does not use.
         self.model, self.settings = model, config.train
         self.ranks, self.device = ranks, ranks.device
         self.teacher = None if teacher is None else teacher.to(self.device).eval()
@@ -44,37 +46,64 @@ class Step:
             clip_norm=config.train.clip_norm,
             scaled=self.dtype == torch.float16,
         )
-        self._parallel: DistributedDataParallel | None = None
+        parameters = self.optimizers.parameters
+        self.replicas = Replicas(model, parameters, ranks) if ranks.is_distributed else None
 
     def __call__(self, x: Tensor, targets: Tensor) -> Tensor:
-        """`targets` are labels or class probabilities."""
-        count, figures = min(self.settings.accumulate, len(x)), []
-        parts = list(zip(x.tensor_split(count), targets.tensor_split(count), strict=True))
-        if self.ranks.is_distributed and self._parallel is None:
-            self._parallel = self._replicate(parts[0][0])
-        for number, part in enumerate(parts, 1):
-            with self._parallel.no_sync() if self._parallel and number < count else nullcontext():
-                figures.append(self._add_gradients(*part, share=len(part[0]) / len(x)))
-        self.optimizers.step()
-        return torch.stack(figures).sum(0)
-
-    def close(self) -> None:
-        """Let go of the ranks' group, even if a traceback keeps this step."""
-        self._parallel = None
+        """`targets` are labels or class probabilities. The next step may overwrite the result."""
+        self.backward(x, targets)
+        return self.finish()
 
     @property
     def is_capturable(self) -> bool:
-        return (
-            self.settings.cuda_graph
-            and self.device.type == "cuda"
-            and self.dtype != torch.float16  # Loss scaling decides on the host whether to step.
-            and not self.ranks.is_distributed
-            and not is_debugging()
-        )
+        return self.settings.cuda_graph and self.device.type == "cuda" and not is_debugging()
+
+    def finish(self) -> Tensor:
+        """All that follows `backward`."""
+        self.agree()
+        self.exchange()
+        self.update()
+        return self.figures
+
+    def backward(self, x: Tensor, targets: Tensor) -> None:
+        """Find this rank's share of the gradients and of the figures."""
+        if self.optimizers.loss_scale is not None:
+            self._saved_statistics = Bucket.of(running_statistics(self.model))
+            self._saved_buffers = Bucket.of(other_buffers(self.model))
+        count, total = min(self.settings.accumulate, len(x)), len(x) * self.ranks.size
+        parts = zip(x.tensor_split(count), targets.tensor_split(count), strict=True)
+        figures = [self._add_gradients(*part, share=len(part[0]) / total) for part in parts]
+        self.figures = torch.stack(figures).sum(0)
+        if self.replicas is not None:
+            self.figures = self.replicas.collect(self.figures)
+
+    def agree(self) -> None:
+        if self.replicas is not None:
+            self.replicas.agree()
+
+    def exchange(self) -> None:
+        if self.replicas is not None:
+            self.replicas.exchange()
+
+    def update(self) -> None:
+        """Apply the gradients or, if they have overflowed fp16, undo the forward pass."""
+        is_skipped, scale = self.optimizers.step(), self.optimizers.loss_scale
+        if scale is not None and is_skipped is not None:
+            scale.update(is_skipped, loss=self.figures[0])
+            self._restore_buffers(is_skipped)
+
+    def _restore_buffers(self, is_skipped: Tensor) -> None:
+        """A user's buffers go back only if spoilt, since a first pass may set them for good."""
+        self._saved_statistics.copy_to_if(is_skipped, running_statistics(self.model))
+        buffers = other_buffers(self.model)
+        floats = [buffer for buffer in buffers if buffer.is_floating_point()]
+        if floats and [b.shape for b in buffers] == [b.shape for b in self._saved_buffers.views]:
+            is_spoilt = ~nn.utils.get_total_norm(floats).isfinite()
+            self._saved_buffers.copy_to_if(is_skipped & is_spoilt, buffers)
 
     def _add_gradients(self, x: Tensor, targets: Tensor, share: float) -> Tensor:
-        with self._autocast():
-            scores = (self._parallel or self.model)(x)
+        with torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32):
+            scores = self.model(x)
             loss = F.cross_entropy(scores, targets, label_smoothing=self.settings.label_smoothing)
             if self.teacher is not None:
                 loss = self.teacher.mix_into(loss, x, scores)
@@ -83,64 +112,105 @@ class Step:
         hits = 100.0 * (scores.detach().topk(min(5, scores.shape[1])).indices == labels[:, None])
         return share * torch.stack([loss.detach(), hits[:, 0].mean(), hits.sum(1).mean()])
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32)
-
-    def _replicate(self, x: Tensor) -> DistributedDataParallel:
-        """Each rank would fit its scales to its own batch, so that happens before the broadcast."""
-        if any(isinstance(m, Calibrated) and not m.is_calibrated for m in self.model.modules()):
-            buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
-            with torch.no_grad(), self._autocast():
-                self.model(x)
-                for buffer, before in buffers:
-                    buffer.copy_(before)
-        return DistributedDataParallel(
-            self.model, process_group=self.ranks.device_group, find_unused_parameters=self._is_users
-        )
-
 
 class GraphedStep:
-    """Launching a step's thousands of small kernels from Python takes longer than running them."""
+    """Replays a step from two CUDA graphs, with the ranks' exchange between them.
+
+    Launching a step's many small kernels from Python takes longer than running them. The first
+    steps are eager. If they show that a replay would differ, all ranks stay eager, and say why.
+    """
 
     def __init__(self, step: Step) -> None:
-        self._step, self._warm_ups = step, 0
-        self._stream = side_stream(step.device)
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._step, self._stream = step, side_stream(step.device)
+        self._signature: object = None
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._warm_ups, self._is_warm = 0, False
+        self.obstacle: str | None = None  # why the steps stay eager
 
     def __call__(self, x: Tensor, targets: Tensor) -> Tensor:
-        if self._warm_ups < _WARM_UP_STEPS:
-            return self._warm_up(x, targets)
-        if self._graph is None:
-            self._graph = self._capture(x, targets)
+        if (signature := (x.shape, x.dtype, targets.shape, targets.dtype)) != self._signature:
+            self._signature, self._graphs, self._warm_ups, self._is_warm = signature, [], 0, False
+        if self._is_warm and not self.is_replaying and not self.obstacle:
+            self._capture(x, targets)
+        if self.obstacle:
+            return self._step(x, targets)
+        return self._replay(x, targets) if self.is_replaying else self._warm_up(x, targets)
+
+    @property
+    def is_replaying(self) -> bool:
+        return bool(self._graphs)
+
+    def _replay(self, x: Tensor, targets: Tensor) -> Tensor:
+        backward, update = self._graphs
         self._x.copy_(x)
         self._targets.copy_(targets)
-        self._graph.replay()
-        return self._result
+        backward.replay()
+        self._step.exchange()
+        update.replay()
+        return self._figures
 
     def _warm_up(self, x: Tensor, targets: Tensor) -> Tensor:
         self._warm_ups += 1
+        backward = partial(self._step.backward, x, targets)
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            result = self._step(x, targets)
+            if self._warm_ups < _WARM_UP_STEPS:
+                backward()
+            else:
+                obstacle = self._first_of_all(find_obstacle(self._step.model, backward))
+                self._is_warm = obstacle is None
+                if obstacle and self._warm_ups == _MOST_WARM_UP_STEPS:
+                    self._stay_eager(obstacle)
+            figures = self._step.finish()
         self._stream.synchronize()
-        return result
+        return figures
 
-    def _capture(self, x: Tensor, targets: Tensor) -> torch.cuda.CUDAGraph:
+    def _capture(self, x: Tensor, targets: Tensor) -> None:
+        step = self._step
         gc.collect()  # Destroying an earlier run's graph in the middle of a capture would break it.
-        if pool := default_pools.get(self._step.device):
+        if pool := default_pools.get(step.device):
             pool.trim()
-        self._x, self._targets, graph = x.clone(), targets.clone(), torch.cuda.CUDAGraph()
+        self._x, self._targets = x.clone(), targets.clone()
+        backward = partial(step.backward, self._x, self._targets)
+        obstacle = self._first_of_all(step.ranks.together(partial(self._record, backward)))
+        if obstacle is None:
+            step.agree()
+            obstacle = self._first_of_all(step.ranks.together(partial(self._record, step.update)))
+        self._figures = step.figures
+        if obstacle is not None:
+            step.optimizers.zero_grad()  # Captured gradients hold no values.
+            self._stay_eager(obstacle)
+
+    def _record(self, work: Callable[[], None]) -> str | None:
+        """Add a graph of the work, or return why not. Nothing runs on the GPU."""
+        graph, failure = torch.cuda.CUDAGraph(), None
+        pool = self._graphs[0].pool() if self._graphs else None
+        # The loader's threads go on allocating meanwhile, which the default mode forbids.
+        capture = torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local")
         try:
-            # The loader's thread goes on pinning memory meanwhile, which the default mode forbids.
-            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-                self._result = self._step(self._x, self._targets)
+            with torch.cuda.stream(self._stream), capture:
+                try:
+                    work()
+                except (QNetError, torch.OutOfMemoryError):
+                    raise
+                except RuntimeError as error:
+                    failure = first_line(error)
         except (QNetError, torch.OutOfMemoryError):
             raise
-        except RuntimeError as error:
+        except RuntimeError as error:  # CUDA itself gave the capture up, and torch cannot go on.
             raise TrainingError(
-                f"the step cannot be captured in a CUDA graph. Set train.cuda_graph=false. {error}"
+                "the step cannot be captured in a CUDA graph. Set train.cuda_graph=false. "
+                f"{failure or first_line(error)}"
             ) from error
-        return graph
+        self._graphs.append(graph)
+        return failure and f"the capture failed: {failure}"
+
+    def _first_of_all(self, obstacle: str | None) -> str | None:
+        return next(filter(None, self._step.ranks.gather(obstacle)), None)
+
+    def _stay_eager(self, obstacle: str) -> None:
+        self.obstacle, self._graphs = obstacle, []
+        self._step.ranks.say(f"Steps run without a CUDA graph, which is slower, because {obstacle}")
 
 
 def _autocast_dtype(precision: str, device: torch.device) -> torch.dtype:

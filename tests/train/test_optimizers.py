@@ -2,16 +2,23 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from qnet.config import Config, OptimizerConfig, ScheduleConfig
 from qnet.nn import QConv2d, QLinear
-from qnet.train.bop import Bop
-from qnet.train.muon import Muon, orthogonalise
 from qnet.train.optimizers import Optimizers
 from qnet.train.ranks import Ranks
 from qnet.train.schedules import learning_rate_factor
 from qnet.train.step import Step
+from qnet.train.update_rules import Bop, Muon, Operands, orthogonalise
+
+RULES = "sgd", "adam", "adamw", "nadam", "muon"
+
+
+def stepper(rule, *weights):
+    operands = Operands(list(weights), [rule.initial_state(weight) for weight in weights])
+    return torch.no_grad()(lambda: rule.update(operands))
 
 
 @pytest.mark.parametrize(
@@ -40,10 +47,10 @@ def test_orthogonalising_evens_out_singular_values(shape):
 
 def test_muon_descends_at_a_fixed_norm():
     weight, target = nn.Parameter(torch.randn(9, 4, 3, 3)), torch.randn(9, 4, 3, 3)
-    optimizer = Muon([weight], lr=torch.tensor(0.1), momentum=0.8)
+    step = stepper(Muon(torch.tensor(0.1), momentum=0.8), weight)
     for _ in range(60):
         weight.grad = -target
-        optimizer.step()
+        step()
     assert weight.norm().item() == pytest.approx(3)
     assert torch.cosine_similarity(weight.flatten(), target.flatten(), 0) > 0.9
 
@@ -56,7 +63,7 @@ def test_muon_moves_each_layer_by_its_own_gradient(device, layout, is_binary):
     weights = [nn.Parameter(w.to(device, memory_format=layout, copy=True)) for w in starts]
     for number, weight in enumerate(weights):
         weight.grad = torch.randn_like(weight) / 3**number
-    Muon(weights, torch.tensor(0.5, device=device), 0.8, 0.1, is_binary).step()
+    stepper(Muon(torch.tensor(0.5, device=device), 0.8, 0.1, is_binary), *weights)()
     for start, weight in zip(starts, weights, strict=True):
         matrix, update = start.flatten(1), orthogonalise(weight.grad.flatten(1).cpu())
         step = 0.5 * update * (1 if is_binary else 0.2 * max(matrix.shape) ** 0.5)
@@ -78,6 +85,62 @@ def test_binary_weights_have_their_own_rate_and_biases_no_decay():
     assert [parameter.item() for parameter in model.parameters()] == [0.5, 0.875, 0.75, 0.875]
 
 
+class Assorted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = QConv2d(4, 4, 1), nn.LayerNorm((4, 2, 2))
+        self.shift, self.scale = (nn.Parameter(torch.rand(1, 4, 1, 1)) for _ in range(2))
+        self.filters = nn.Parameter(torch.randn(4, 4, 1, 1))
+        self.gain = nn.Parameter(torch.rand(4, 1, 1, 1))
+        self.conv.threshold = nn.Parameter(torch.rand(1, 4, 1, 1))
+        self.position, self.table = nn.Parameter(torch.randn(1, 4, 4)), nn.Embedding(4, 4)
+        self.attention, self.memory = nn.MultiheadAttention(4, 1), nn.GRU(4, 4)
+        self.normed = nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 4, 1))
+        self.one_output, self.matrix = nn.Linear(4, 1), nn.Parameter(torch.randn(4, 2))
+
+    def forward(self, x):
+        x = F.conv2d(self.norm(self.conv(x + self.shift)) * self.scale, self.filters * self.gain)
+        return (x.flatten(2) + self.position).mean(2) @ self.matrix
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_only_convolution_and_linear_weights_decay(name):
+    model = Assorted()
+    for parameter in model.parameters():
+        nn.init.uniform_(parameter, 1, 2)
+        parameter.grad = torch.zeros_like(parameter)
+    before = copy.deepcopy(model.state_dict())
+    Optimizers(model, OptimizerConfig(name=name, weight_decay=0.5)).step()
+    assert {n for n, p in model.named_parameters() if not torch.equal(p, before[n])} == {
+        *("conv.weight", "one_output.weight", "normed.parametrizations.weight.original1"),
+        *("attention.in_proj_weight", "attention.out_proj.weight", "filters", "matrix"),
+        *("memory.weight_ih_l0", "memory.weight_hh_l0"),
+    }
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "NAdam"])
+def test_a_rule_takes_up_the_state_of_torchs_optimizer_and_follows_it(name):
+    """Checkpoints of format 1 hold that state, with the vectors last."""
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    weights, biases = [layer.weight for layer in model], [layer.bias for layer in model]
+    groups = [{"params": weights, "weight_decay": 0.1}, {"params": biases, "weight_decay": 0}]
+    options = {"momentum": 0.9, "nesterov": True} if name == "SGD" else {}
+    theirs = getattr(torch.optim, name)(groups, 0.01, **options)
+
+    def train(model, step):
+        for x in torch.linspace(-1, 1, 9).view(3, 3):
+            model.zero_grad()
+            model(x).square().sum().backward()
+            step()
+
+    train(model, theirs.step)
+    twin = copy.deepcopy(model)
+    ours = Optimizers(twin, OptimizerConfig(name=name.lower(), weight_decay=0.1))
+    ours.load_state_dict({"optimizers": [theirs.state_dict()["state"]], "scaler": {}})
+    train(model, theirs.step), train(twin, ours.step)
+    torch.testing.assert_close(twin.state_dict(), model.state_dict())
+
+
 def test_the_classifier_can_have_its_own_rate():
     model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
     for parameter in model.parameters():
@@ -91,11 +154,11 @@ def test_the_classifier_can_have_its_own_rate():
 
 def test_bop_flips_only_against_a_strong_average():
     weight = nn.Parameter(torch.tensor([[0.5, 0.5, 0.5, -2.0, 0.0]]))
-    optimizer = Bop([weight], lr=torch.tensor(0.5), threshold=0.6)
+    step = stepper(Bop(torch.tensor(0.5), threshold=0.6), weight)
     weight.grad = torch.tensor([[1.0, -1.0, 0.1, -2.0, 2.0]])
-    optimizer.step()
+    step()
     assert (weight >= 0).tolist() == [[True, True, True, True, False]]
-    optimizer.step()
+    step()
     assert weight[0, :4].tolist() == [-0.5, 0.5, 0.5, 2]
 
 
@@ -103,10 +166,7 @@ def step_of(model, **sections):
     return Step(model, Config(**sections), Ranks(torch.device("cpu")), teacher=None)
 
 
-@pytest.mark.parametrize(
-    ("name", "binary"),
-    [(name, name) for name in ("sgd", "adam", "adamw", "nadam", "muon")] + [("adam", "bop")],
-)
+@pytest.mark.parametrize(("name", "binary"), [*zip(RULES, RULES, strict=True), ("adam", "bop")])
 def test_each_optimizer_learns_and_continues_from_its_state(name, binary):
     x = torch.randn(64, 8, 3, 3)
     labels = (x[:, 0, 1, 1] > 0).long()

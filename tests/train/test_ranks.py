@@ -3,7 +3,9 @@ import os
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 import torch
@@ -12,17 +14,31 @@ from qnet.checkpoint import Checkpoint
 from tests.helpers import SHALLOW
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
+TWO_RANKS = str(Path(__file__).with_name("two_ranks.py"))
+
+
+def start_torchrun(ranks, *arguments, port=0):
+    rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += [*rendezvous, "--local-addr=127.0.0.1", *arguments]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True, env=environment)
+
+
+def outputs_of(*agents):
+    """Each one's stdout and stderr, once all have ended well."""
+    with ThreadPoolExecutor() as threads:
+        try:
+            outputs = list(threads.map(subprocess.Popen.communicate, agents, timeout=240))
+        finally:
+            for agent in agents:
+                agent.terminate()
+    assert not any(agent.returncode for agent in agents), "".join(error for _, error in outputs)
+    return outputs
 
 
 def torchrun(ranks, *arguments):
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    result = subprocess.run(
-        [*command, *rendezvous, *arguments], capture_output=True, text=True, env=environment
-    )
-    assert result.returncode == 0, result.stderr
-    return result
+    return outputs_of(start_torchrun(ranks, *arguments))[0]
 
 
 COMMAND = ["train", "digits", *SHALLOW, "model.act_bits=2"]
@@ -88,6 +104,7 @@ SCRIPT = f"""
             "run.dir=spoilt", "run.device=cpu", "train.batch_size=4", "data.augment.cutout=0"])
     except qnet.QNetError as error:
         print(kept := error)  # Its traceback keeps the trainer alive.
+    runpy.run_path({TWO_RANKS!r})["check_eager_steps"]("cpu")
     assert world_uses() == uses_before
     torch.save([run.model.state_dict() for run in (whole, resumed)], f"{{rank}}.pt")
 """
@@ -102,11 +119,11 @@ def assert_reported_once(out, error, ranks):
 def test_two_ranks_report_once_end_alike_stop_together_and_score_like_one(qnet_command):
     """In one test, since torchrun and its ranks take longer to start than to do all this."""
     Path("script.py").write_text(textwrap.dedent(SCRIPT))
-    result = torchrun(2, "script.py")
-    of_command, of_rest = result.stderr.split("END OF THE COMMAND")
-    assert_reported_once(result.stdout, of_command, ranks=2)
+    out, error = torchrun(2, "script.py")
+    of_command, of_rest = error.split("END OF THE COMMAND")
+    assert_reported_once(out, of_command, ranks=2)
 
-    assert (of_rest.count("epoch 1/1"), result.stdout.count("planted")) == (2, 2)
+    assert (of_rest.count("epoch 1/1"), out.count("planted")) == (2, 2)
     assert Checkpoint.load("spoilt/last.pt").training["progress"]["step"] == 1
     (whole, resumed), (other, _) = torch.load("0.pt"), torch.load("1.pt")
     assert any(name.endswith("log_step") for name in whole)
@@ -125,6 +142,12 @@ def test_two_ranks_report_once_end_alike_stop_together_and_score_like_one(qnet_c
 
 
 @pytest.mark.gpu
-def test_the_command_reports_once_on_a_gpu():
-    result = torchrun(1, "-m", "qnet", *COMMAND, "run.device=cuda")
-    assert_reported_once(result.stdout, result.stderr, ranks=1)
+def test_two_ranks_on_one_gpu_replay_what_eager_steps_do():
+    torchrun(2, TWO_RANKS)
+
+
+@pytest.mark.gpu
+def test_the_command_replays_around_nccl_and_reports_once():
+    out, error = torchrun(1, "-m", "qnet", *COMMAND, "run.device=cuda", "train.epochs=3")
+    assert_reported_once(out, error, ranks=1)
+    assert "without a CUDA graph" not in error
