@@ -2,6 +2,7 @@ import json
 import shutil
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -187,30 +188,55 @@ def test_the_cifar_config_takes_steps_in_mixed_precision(tmp_path):
     assert qnet.load(result.dir / "model.qnet").classes[0] == "airplane"
 
 
+def learning_of(*overrides):
+    """A digits run's top-1, its last epoch's loss, and the share of binary weights that flipped."""
+    signs, losses, take_step = {}, [], Trainer.take_step
+
+    def take_and_note(trainer, *batch):
+        if not signs:
+            layers = (m for m in trainer.model.modules() if isinstance(m, QConv2d))
+            signs.update({layer: layer.weight >= 0 for layer in layers})
+        figures = take_step(trainer, *batch)
+        if trainer.progress.epoch == trainer.config.train.epochs - 1:
+            losses.append(figures[0].item())
+        return figures
+
+    with patch.object(Trainer, "take_step", take_and_note):
+        result = qnet.fit("digits", overrides=["train.eval_every=99", *overrides])
+    flips = [((m.weight >= 0) != first).float().mean().item() for m, first in signs.items()]
+    return result.metrics["packed_top1"], sum(losses) / len(losses), flips
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("overrides", "least"),
+    "overrides",
     [
-        ([], 96),
-        (["train.precision=fp16"], 96),
-        (["optimizer.name=sgd", "train.epochs=6"], 60),
-        (["optimizer.name=nadam", "optimizer.binary={name: bop}", "train.epochs=6"], 60),
-        (["optimizer.name=muon", "train.accumulate=2", "train.clip_norm=1", "train.epochs=6"], 60),
-        (
-            [
-                "data.augment={crop: 1, mixup: 0.2, cutmix: 0.2}",
-                "data.stream=true",
-                "data.workers=2",
-            ],
-            60,
-        ),
+        ["optimizer.name=sgd"],
+        ["optimizer.name=nadam", "optimizer.binary={name: bop, lr: 0.01, threshold: 0.0001}"],
+        ["optimizer.name=muon", "train.accumulate=2", "train.clip_norm=1"],
+        ["data.augment={crop: 1, mixup: 0.2, cutmix: 0.2}", "data.stream=true", "data.workers=2"],
     ],
 )
-def test_digits_train_through_the_kernels(overrides, least):
+def test_replayed_kernels_learn_what_the_reference_does(overrides):
+    """A flipped sign soon sends two runs their own ways, so they agree only as two seeds do."""
+    options = *overrides, "run.device=cuda", "train.epochs=8"
+    top1, loss, flips = learning_of(*options)
+    expected = learning_of(*options, "run.backend=reference", "train.cuda_graph=false")
+    assert top1 >= expected[0] - 4
+    assert loss == pytest.approx(expected[1], rel=0.1)
+    assert flips == pytest.approx(expected[2], rel=0.2)
+    assert min(flips) > 0.05
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_digits_train_through_the_kernels(capsys, precision):
     before = default_pool().stats().requests
-    result = qnet.fit("digits", overrides=["run.device=cuda", "train.eval_every=99", *overrides])
+    options = "run.device=cuda", "train.eval_every=99", f"train.precision={precision}"
+    result = qnet.fit("digits", overrides=options)
     assert default_pool().stats().requests > before
-    assert result.metrics["packed_top1"] >= least
+    assert "without a CUDA graph" not in capsys.readouterr().err
+    assert result.metrics["packed_top1"] >= 96
     assert all(tensor.is_cpu for tensor in Checkpoint.load(result.dir / "last.pt").weights.values())
 
 
