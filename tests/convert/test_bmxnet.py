@@ -11,7 +11,7 @@ import qnet
 from qnet.convert.bmxnet import read_bmxnet
 from qnet.convert.bmxnet.interface import describe_input, read_labels
 from qnet.data import Split
-from qnet.errors import ArgumentError, ConversionError, DataError, FormatError, MissingFileError
+from qnet.errors import ArgumentError, ConversionError, FormatError, MissingFileError
 from tests.helpers import signs
 
 SHAPE = (3, 6, 6)
@@ -56,8 +56,10 @@ def expected_scores(w, x):
     return (signs(F.avg_pool2d(y + stem, 2, 1).flatten(1)) @ signs(w["qfc_weight"]).T + 576) / 2
 
 
-def write_model(folder, weights, word=None, header="short", key="attr", operators=OPERATORS):
-    nodes, index = [], {}
+def write_model(
+    folder, weights, word=None, header="short", key="attr", operators=OPERATORS, version=None
+):
+    nodes, index, attrs = [], {}, {"mxnet_version": ["int", version]} if version else {}
     for op, name, options, inputs in operators:
         names = [*inputs, *(f"{name}_{part}" for part in PARAMETERS.get(name, ()))]
         for variable in (n for n in names if n not in index):
@@ -68,7 +70,7 @@ def write_model(folder, weights, word=None, header="short", key="attr", operator
             {"op": op, "name": name, key: options, "inputs": [[index[n], 0, 0] for n in names]}
         )
     (folder / "net-symbol.json").write_text(
-        json.dumps({"nodes": nodes, "heads": [[len(nodes) - 1, 0]]})
+        json.dumps({"nodes": nodes, "heads": [[len(nodes) - 1, 0]], "attrs": attrs})
     )
 
     content = struct.pack("<QQQ", 0x112, 0, len(weights))
@@ -121,6 +123,137 @@ def test_faults_are_named(tmp_path, weights):
         read_bmxnet(path, SHAPE)
 
 
+def changed(name, op=None, **options):
+    return [
+        (op or old, own, known | options, inputs) if own == name else (old, own, known, inputs)
+        for old, own, known, inputs in OPERATORS
+    ]
+
+
+def packed(path, x):
+    model = read_bmxnet(path, tuple(x.shape[1:]))
+    return qnet.load(qnet.export(model, x, path.with_name("m.qnet")).path)(x.numpy())
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        *((name, "novel", "1") for _, name, _, _ in OPERATORS),
+        *(("qconv", "scaling_mode", value) for value in ("forward", "scaling_forward")),
+        ("qconv", "scaling_factor", "True"),
+        ("qconv", "layout", "NHWC"),
+        ("qconv", "weight_bit", "2"),
+        ("stem", "act_bit", "1"),
+        ("bn", "output_mean_var", "True"),
+        ("pool", "pool_type", "sum"),
+    ],
+)
+def test_an_option_that_is_not_understood_is_refused_by_name(tmp_path, weights, name, key, value):
+    path = write_model(tmp_path, weights, operators=changed(name, **{key: value}))
+    with pytest.raises(ConversionError, match=f"convert {name} .* {key}='?{value}"):
+        read_bmxnet(path, SHAPE)
+
+
+def test_options_for_training_and_the_older_convolution_change_nothing(tmp_path, weights):
+    options = {"scaling_mode": "backward", "gradient_update_mode": "ff", "__lr_mult__": "2"}
+    operators = changed("qconv", "QConvolution_v1", layout="None", cudnn_off="True", **options)
+    x = torch.randn(4, *SHAPE)
+    scores = packed(write_model(tmp_path, weights, operators=operators), x)
+    assert np.array_equal(scores, expected_scores(weights, x))
+
+
+@pytest.mark.parametrize(
+    ("version", "options", "read"),
+    [
+        (903, {}, torch.clone),
+        (10000, {"weight_bit": "32"}, torch.clone),
+        (10000, {"weight_bit": "1"}, signs),
+        (10000, {"gradient_update_mode": "ff"}, signs),
+        (10000, {}, None),
+        (None, {}, None),
+    ],
+)
+def test_the_weights_of_a_layer_with_float_inputs(tmp_path, weights, version, options, read):
+    options = {"kernel": "(3,3)", "pad": "(1,1)", "num_filter": "64", "act_bit": "32"} | options
+    operators = [("QConvolution", "qconv", options, ["data"])]
+    path = write_model(tmp_path, weights, operators=operators, version=version)
+    x = torch.randn(2, 64, 4, 4)
+    if read is None:
+        with pytest.raises(ConversionError, match="act_bit=32 and no weight_bit"):
+            packed(path, x)
+    else:
+        expected = F.conv2d(x, read(weights["qconv_weight"]).float(), padding=1)
+        assert np.allclose(packed(path, x), expected, atol=1e-3)
+
+
+def test_an_activation_of_32_bits_still_clips(tmp_path):
+    path = write_model(tmp_path, {}, operators=[("QActivation", "q", {"act_bit": "32"}, ["data"])])
+    assert packed(path, torch.tensor([[-1, 0.25, 3]])).tolist() == [[0, 0.25, 1]]
+
+
+def mxnet_pool(x, kind, kernel, stride, pad):
+    """With the full convention. An average counts the padding, but nothing beyond it."""
+    starts = [range(-pad, size + pad - kernel + stride, stride) for size in x.shape[2:]]
+    y = torch.empty(*x.shape[:2], *map(len, starts))
+    for i, j in np.ndindex(y.shape[2:]):
+        top, left = starts[0][i], starts[1][j]
+        window = x[..., max(top, 0) : top + kernel, max(left, 0) : left + kernel].flatten(2)
+        count = min(kernel, x.shape[2] + pad - top) * min(kernel, x.shape[3] + pad - left)
+        lowest = F.pad(window, (0, 1), value=torch.finfo().min)
+        y[..., i, j] = lowest.amax(2) if kind == "max" else window.sum(2) / count
+    return y
+
+
+@pytest.mark.parametrize("kind", ["max", "avg"])
+@pytest.mark.parametrize(("size", "kernel"), [((5, 5), 2), ((5, 4), 2), ((4, 7), 2), ((6, 6), 3)])
+def test_a_pool_that_rounds_up_keeps_every_window(tmp_path, weights, kind, size, kernel):
+    window = {"kernel": f"({kernel}, {kernel})", "stride": "(2, 2)", "pad": "(1, 1)"}
+    pool = ("Pooling", "pool", window | {"pool_type": kind, "pooling_convention": "full"}, ["data"])
+    x = torch.randn(2, 64, *size)
+    expected = mxnet_pool(x, kind, kernel, 2, 1)
+    pooled = packed(write_model(tmp_path, {}, operators=[pool]), x)
+    assert np.allclose(pooled.clip(-1e30), expected.clamp(-1e30), atol=1e-6)
+
+    weights["bn_moving_mean"] = torch.randn(64)
+    qconv = ("QConvolution", "qconv", {"kernel": "(3,3)", "num_filter": "64"}, ["bn"])
+    path = write_model(
+        tmp_path, weights, operators=[pool, ("BatchNorm", "bn", {}, ["pool"]), qconv]
+    )
+    statistics = weights["bn_moving_mean"], weights["bn_moving_var"], None, weights["bn_beta"]
+    y = F.conv2d(
+        signs(F.batch_norm(expected, *statistics, eps=1e-3)), signs(weights["qconv_weight"])
+    )
+    assert np.array_equal(packed(path, x), (y + 576) / 2)
+
+
+@pytest.mark.parametrize("convention", ["valid", "full"])
+def test_a_graph_that_shows_its_size_refuses_another(tmp_path, weights, convention):
+    options = {"kernel": "(7, 7)", "stride": "(7, 7)", "pooling_convention": convention}
+    path = write_model(tmp_path, {}, operators=[("Pooling", "pool", options, ["data"])])
+    assert read_bmxnet(path, (3, 7, 7))
+    for side in (4, 8) if convention == "valid" else (4,):
+        with pytest.raises(ConversionError, match=f"window of 7 .* the {side} values"):
+            read_bmxnet(path, (3, side, side))
+    symbol = json.loads((tmp_path / "net-symbol.json").read_text())
+    symbol["nodes"][0]["attr"] = {"__shape__": "(32, 0, 14, 14)"}
+    (tmp_path / "net-symbol.json").write_text(json.dumps(symbol))
+    assert read_bmxnet(path, (3, 14, 14))
+    with pytest.raises(ConversionError, match=r"made for inputs of \(0, 14, 14\)"):
+        read_bmxnet(path, (3, 7, 7))
+
+
+def test_a_pool_that_gives_the_scores_must_cover_its_input(tmp_path):
+    operators = [
+        ("Pooling", "pool", {"kernel": "(7, 7)", "pool_type": "avg"}, ["data"]),
+        ("Flatten", "flat", {}, ["pool"]),
+        ("SoftmaxOutput", "softmax", {}, ["flat", "softmax_label"]),
+    ]
+    path = write_model(tmp_path, {}, operators=operators)
+    assert read_bmxnet(path, (3, 7, 7))
+    with pytest.raises(ConversionError, match=r"pool leaves \(2, 2\) scores for each class"):
+        read_bmxnet(path, (3, 8, 8))
+
+
 @pytest.mark.parametrize("file", ["net-0007.params", "net-symbol.json"])
 def test_fuzzed_files_load_or_get_a_clear_error(tmp_path, weights, file):
     small = {name: array for name, array in weights.items() if not name.startswith("stem")}
@@ -148,10 +281,11 @@ def test_options():
     assert describe_input("3x8x8", None, None, None) == ((3, 8, 8), None)
     expected = qnet.Preprocess(resize=9, crop=8, mean=(0, 0, 0), std=(255, 255, 255))
     assert describe_input("3,8,8", None, "255", 9)[1] == expected
+    assert describe_input("1,8,20", None, "255", None)[1].shape == (1, 8, 20)
     for arguments in [(None, None), ("3,8", None), ("3,8,8", "1,2"), ("3,8,8", "red")]:
         with pytest.raises(ArgumentError):
             describe_input(*arguments, None, None)
-    with pytest.warns(qnet.QNetWarning, match="0-255 scale"):
+    with pytest.raises(ArgumentError, match="0-255 scale"):
         describe_input("3,8,8", "0.485,0.456,0.406", "0.229", None)
 
 
@@ -159,7 +293,7 @@ def test_options():
     ("text", "encoding"),
     [
         ("tabby, cat \r\n\r\né\r\n", "utf-16"),
-        ("tabby, cat\ré\xa0", "utf-16-le"),
+        ("tabby, cat\ré\xa0", "cp1252"),
         ('sep=,\n"tabby, cat",\n,\né,', "utf-8-sig"),
         ("1;é\n0;tabby, cat", "utf-8"),
     ],
@@ -172,7 +306,7 @@ def test_labels_however_they_were_saved(tmp_path, text, encoding):
 @pytest.mark.parametrize(("content", "message"), [(b"\n", "is empty"), (b"PK\3\4\0", "not plain")])
 def test_a_file_without_labels_is_named(tmp_path, content, message):
     (tmp_path / "labels").write_bytes(content)
-    with pytest.raises(DataError, match=message):
+    with pytest.raises(qnet.QNetError, match=message):
         read_labels(tmp_path / "labels")
 
 

@@ -1,11 +1,10 @@
 """What BMXNet's files leave out, from the command line: input shape, preprocessing and labels."""
 
 import re
-import warnings
 from pathlib import Path
 
 from qnet.charsets import read_text
-from qnet.errors import ArgumentError, DataError, QNetWarning
+from qnet.errors import ArgumentError, DataError
 from qnet.images import Preprocess
 
 
@@ -21,16 +20,18 @@ def describe_input(
     channels, *sides = shape = tuple(map(int, sizes))
     if mean is None and std is None and resize is None:
         return shape, None
-    if channels not in (1, 3) or len(set(sides)) != 1:
-        raise ArgumentError(f"preprocessing needs a square input of 1 or 3 channels, not {shape}")
+    if channels not in (1, 3) or not sides:
+        raise ArgumentError(f"preprocessing needs an image of 1 or 3 channels, not {shape}")
     means, stds = _numbers("--mean", mean or "0"), _numbers("--std", std or "1")
     if 0 < max(means) < 1:
-        advice = f"--mean {mean} is taken on the 0-255 scale. Multiply it and --std by 255?"
-        warnings.warn(advice, QNetWarning, stacklevel=2)
+        raise ArgumentError(
+            f"--mean {mean} must be on the 0-255 scale. Multiply it and --std by 255"
+        )
+    size = sides[0] if sides[0] == sides[1] else (sides[0], sides[1])
     return shape, Preprocess(
         mode="L" if channels == 1 else "RGB",
-        resize=sides[0] if resize is None else resize,
-        crop=sides[0],
+        resize=size if resize is None else resize,
+        crop=size,
         mean=means * channels if len(means) == 1 else means,
         std=stds * channels if len(stds) == 1 else stds,
     )
@@ -38,9 +39,7 @@ def describe_input(
 
 def read_labels(path: Path) -> tuple[str, ...]:
     """A name on each line, or its class number and then the name, as a spreadsheet saves them."""
-    if "\0" in (text := read_text(path)):
-        raise DataError(f"{path} is not plain text. Save it as text in UTF-8")
-    lines = (line.strip().strip(",;\t") for line in text.split("\n"))
+    lines = (line.strip().strip(",;\t") for line in read_text(path).split("\n"))
     names = [line for line in lines if line and not re.fullmatch('"?sep=.?"?', line)]
     if not names:
         raise DataError(f"{path} is empty. It must have a class name on each line")

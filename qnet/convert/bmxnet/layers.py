@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from qnet.nn import QActivation, QConv2d, QLinear
 T = TypeVar("T")
 Arrays = Sequence[np.ndarray]
 Shape = tuple[int, ...]  # of one sample of the operator's input
+_LARGEST_LOCAL_WINDOW = 3
+_EMPTY_MAXIMUM = -(2.0**100)  # MXNet's is the lowest float, which a BatchNorm would overflow.
 
 
 class MatchCount(nn.Module):
@@ -28,6 +30,25 @@ class MatchCount(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.binary(x) * 0.5 + self.shift
+
+
+class EmptyWindows(nn.Module):
+    """Adds the last row or column of a pool that rounds up, where its windows hold no input.
+
+    torch drops those windows, and MXNet gives `fill` for them. A packed model has no node that
+    pads, so a convolution that copies its input does.
+    """
+
+    def __init__(self, channels: int, rows: int, columns: int, fill: float) -> None:
+        super().__init__()
+        kernel, self.fill = (1 + rows, 1 + columns), fill
+        self.pad = nn.Conv2d(channels, channels, kernel, 1, (rows, columns), 1, channels, False)
+        self.pad.weight.data.zero_()[..., rows, columns] = 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.fill:
+            return self.pad(x)
+        return self.pad(x) + (1 - self.pad(x * 0 + 1)) * self.fill
 
 
 def _floats(array: np.ndarray, shape: Shape) -> Tensor:
@@ -49,14 +70,22 @@ def _signs(array: np.ndarray, shape: Shape) -> Tensor:
     return torch.from_numpy(bits).view(shape) * 2.0 - 1
 
 
-def _is_binary(operator: Operator) -> bool:
+def _bits(operator: Operator) -> dict[str, Any]:
+    """The widths of a Q layer, as qnet's layers take them. Empty for a float layer."""
     if not operator.op.startswith("Q"):
-        return False
+        return {}
     act_bits = operator.whole("act_bit", 1)
-    bits = act_bits, operator.whole("weight_bit", act_bits)
-    if bits not in ((1, 1), (32, 32)) or operator.flag("scaling_factor"):
-        raise ConversionError("only unscaled 1-bit layers and float layers are supported")
-    return act_bits == 1
+    if "weight_bit" not in operator.options:
+        raise ConversionError(
+            f"it has act_bit={act_bits} and no weight_bit, which means 1 since 2018 and {act_bits} "
+            'before. Add "weight_bit" to its options in the symbol file'
+        )
+    if (weight_bits := operator.whole("weight_bit"), act_bits) not in ((1, 1), (1, 32), (32, 32)):
+        raise ConversionError(
+            f"weight_bit={weight_bits} with act_bit={act_bits} is not supported, only 1-bit "
+            "weights with 1-bit or float inputs, and float layers"
+        )
+    return {"weight_bits": 1, "act_bits": act_bits} if weight_bits == 1 else {}
 
 
 def _with_parameters(layer: nn.Conv2d | nn.Linear, arrays: Arrays) -> nn.Module:
@@ -64,10 +93,10 @@ def _with_parameters(layer: nn.Conv2d | nn.Linear, arrays: Arrays) -> nn.Module:
         raise FormatError(f"it has {len(arrays)} parameters")
     shape = tuple(layer.weight.shape)
     bias = _floats(arrays[1], shape[:1]) if len(arrays) == 2 else None
-    if isinstance(layer, QConv2d | QLinear):
-        layer.weight = nn.Parameter(_signs(arrays[0], shape))
+    read = _signs if isinstance(layer, QConv2d | QLinear) else _floats
+    layer.weight = nn.Parameter(read(arrays[0], shape))
+    if isinstance(layer, QConv2d | QLinear) and layer.is_binary:
         return MatchCount(layer, bias)
-    layer.weight = nn.Parameter(_floats(arrays[0], shape))
     layer.bias = None if bias is None else nn.Parameter(bias)
     return layer
 
@@ -76,14 +105,18 @@ def convolution(operator: Operator, shape: Shape, arrays: Arrays) -> nn.Module:
     sizes = shape[0], operator.whole("num_filter"), operator.pair("kernel")
     steps = operator.pair("stride", 1), operator.pair("pad", 0), operator.pair("dilate", 1)
     arguments = *sizes, *steps, operator.whole("num_group", 1), False
-    if _is_binary(operator):
-        return _with_parameters(QConv2d(*arguments, device="meta", pad_value=1), arrays)
+    if bits := _bits(operator):
+        pad_value = int(bits["act_bits"] == 1)  # It pads with zeros, and then takes signs.
+        layer = QConv2d(*arguments, device="meta", pad_value=pad_value, **bits)
+        return _with_parameters(layer, arrays)
     return _with_parameters(nn.Conv2d(*arguments, device="meta"), arrays)
 
 
 def fully_connected(operator: Operator, shape: Shape, arrays: Arrays) -> nn.Module:
-    kind = QLinear if _is_binary(operator) else nn.Linear
-    layer = kind(math.prod(shape), operator.whole("num_hidden"), bias=False, device="meta")
+    if len(shape) > 1 and not operator.flag("flatten", default=True):
+        raise ConversionError("flatten=False is not supported")
+    kind = QLinear if (bits := _bits(operator)) else nn.Linear
+    layer = kind(math.prod(shape), operator.whole("num_hidden"), False, device="meta", **bits)
     module = _with_parameters(layer, arrays)
     return module if len(shape) == 1 else nn.Sequential(nn.Flatten(), module)
 
@@ -106,9 +139,26 @@ def pooling(operator: Operator, shape: Shape, arrays: Arrays) -> nn.Module:
         return nn.AdaptiveMaxPool2d(1) if is_max else nn.AdaptiveAvgPool2d(1)
     window = operator.pair("kernel"), operator.pair("stride", 1), operator.pair("pad", 0)
     ceil_mode = _choose(operator, "pooling_convention", {"valid": False, "full": True}, "valid")
-    if is_max:
-        return nn.MaxPool2d(*window, ceil_mode=ceil_mode)
-    return nn.AvgPool2d(*window, ceil_mode, operator.flag("count_include_pad", default=True))
+    counts_pad = operator.flag("count_include_pad", default=True)
+    empty = []
+    for size, kernel, stride, pad in zip(shape[1:], *window, strict=True):
+        spare = size + 2 * pad - kernel
+        last = (math.ceil if ceil_mode else math.floor)(spare / stride) * stride - pad  # its start
+        # One large window stands for a global pool, and so shows the size that was trained on.
+        if spare < 0 or (last == -pad and kernel > _LARGEST_LOCAL_WINDOW and spare > pad):
+            raise ConversionError(
+                f"its window of {kernel} is not made for the {size} values that reach it. Check "
+                "--input-shape"
+            )
+        if last >= size and not is_max and not (counts_pad and last < size + pad):
+            raise ConversionError("its last window is empty, and MXNet divides by zero there")
+        empty.append(int(last >= size))
+    pool: nn.Module = nn.MaxPool2d(*window, ceil_mode=ceil_mode)
+    pool = pool if is_max else nn.AvgPool2d(*window, ceil_mode, counts_pad)
+    if not any(empty):
+        return pool
+    fill = _EMPTY_MAXIMUM if is_max else 0.0
+    return nn.Sequential(pool, EmptyWindows(shape[0], empty[0], empty[1], fill))
 
 
 def activation(operator: Operator, shape: Shape, arrays: Arrays) -> nn.Module:
@@ -118,8 +168,11 @@ def activation(operator: Operator, shape: Shape, arrays: Arrays) -> nn.Module:
 
 
 def q_activation(operator: Operator, shape: Shape, arrays: Arrays) -> nn.Module:
-    is_sign = _is_binary(operator) and not operator.flag("backward_only")
-    return QActivation() if is_sign else nn.Identity()
+    if operator.flag("backward_only"):
+        return nn.Identity()
+    if (bits := operator.whole("act_bit", 1)) not in (1, 32):
+        raise ConversionError(f"act_bit={bits} is not supported, only 1-bit and float activations")
+    return QActivation() if bits == 1 else nn.Hardtanh(0, 1)  # It clips at 32 bits too.
 
 
 def _choose(operator: Operator, key: str, choices: dict[str, T], default: str = "") -> T:
@@ -128,16 +181,33 @@ def _choose(operator: Operator, key: str, choices: dict[str, T], default: str = 
     return choices[value]
 
 
-LAYERS: dict[str, Callable[[Operator, Shape, Arrays], nn.Module]] = {
-    "Convolution": convolution,
-    "QConvolution": convolution,
-    "FullyConnected": fully_connected,
-    "QFullyConnected": fully_connected,
-    "BatchNorm": batch_norm,
-    "Pooling": pooling,
-    "Activation": activation,
-    "QActivation": q_activation,
-    "Flatten": lambda *_: nn.Flatten(),
+def identity(operator: Operator, shape: Shape, arrays: Arrays) -> nn.Module:
+    return nn.Identity()
+
+
+# For each operator, its layer and the options that it may have.
+_Q = "act_bit weight_bit binarized_weights_only gradient_update_mode"
+_CONVOLUTION = "no_bias kernel stride dilate pad num_filter num_group layout"
+_Q_CONVOLUTION = f"{_CONVOLUTION} {_Q} scaling_mode scaling_factor"
+_NORM = "eps momentum fix_gamma use_global_stats axis output_mean_var"
+_POOL = "kernel stride pad pool_type global_pool pooling_convention count_include_pad layout"
+_LOSS = "grad_scale ignore_label use_ignore normalization out_grad smooth_alpha"
+LAYERS: dict[str, tuple[Callable[[Operator, Shape, Arrays], nn.Module], str]] = {
+    "Convolution": (convolution, _CONVOLUTION),
+    "Convolution_v1": (convolution, _CONVOLUTION),
+    "QConvolution": (convolution, _Q_CONVOLUTION),
+    "QConvolution_v1": (convolution, _Q_CONVOLUTION),
+    "FullyConnected": (fully_connected, "no_bias num_hidden flatten"),
+    "QFullyConnected": (fully_connected, f"no_bias num_hidden {_Q}"),
+    "BatchNorm": (batch_norm, _NORM),
+    "BatchNorm_v1": (batch_norm, _NORM),
+    "Pooling": (pooling, _POOL),
+    "Activation": (activation, "act_type"),
+    "QActivation": (q_activation, "act_bit backward_only"),
+    "Flatten": (lambda *_: nn.Flatten(), ""),
     # A packed model returns scores; `predict` applies the softmax.
-    **dict.fromkeys(("SoftmaxOutput", "Dropout", "_copy", "identity"), lambda *_: nn.Identity()),
+    "SoftmaxOutput": (identity, f"{_LOSS} multi_output preserve_shape"),
+    "Dropout": (identity, "p axes mode"),
+    "_copy": (identity, ""),
+    "identity": (identity, ""),
 }

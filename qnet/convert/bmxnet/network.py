@@ -34,8 +34,30 @@ def read_bmxnet(path: PathLike, input_shape: tuple[int, ...]) -> nn.Module:
             raise kind(f"{path}: cannot convert {place}: {error}") from None
     if output not in builder.nodes:
         raise FormatError(f"{path}: the output {output} does not depend on the input")
+    _check_last_pool(path, operators, builder.samples)
     builder.graph.output(builder.nodes[output])
     return fx.GraphModule(builder.layers, builder.graph).eval()
+
+
+def _check_declared_shape(variable: Operator, input_shape: tuple[int, ...]) -> None:
+    """A graph may record its input's shape: the batch first, and 0 for what is unknown."""
+    declared = tuple(map(int, re.findall(r"-?\d{1,10}", variable.options.get("__shape__", ""))))[1:]
+    sizes = zip(declared, input_shape, strict=False)
+    if declared and (len(declared) != len(input_shape) or any(0 < a != b for a, b in sizes)):
+        raise ConversionError(f"the graph is made for inputs of {declared}. Check --input-shape")
+
+
+def _check_last_pool(
+    path: PathLike, operators: list[Operator], samples: Mapping[str, Tensor]
+) -> None:
+    """A pool that gives the scores leaves one value for each class, at the right size."""
+    last = [operator for operator in operators if operator.op != "null"][-3:]
+    if [operator.op for operator in last] != ["Pooling", "Flatten", "SoftmaxOutput"]:
+        return
+    if (size := tuple(samples[last[0].name].shape[2:])) != (1, 1):
+        raise ConversionError(
+            f"{path}: {last[0].name} leaves {size} scores for each class. Check --input-shape"
+        )
 
 
 class _Builder:
@@ -49,9 +71,11 @@ class _Builder:
     def add(self, operator: Operator, input_shape: tuple[int, ...]) -> None:
         if operator.op == "null":
             if not self.nodes and operator.name not in self.arrays:
+                _check_declared_shape(operator, input_shape)
                 sample = torch.empty(2, *input_shape, device="meta")
                 self._keep(operator, self.graph.placeholder("data"), sample)
         elif operator.op in _SUMS:
+            operator.check_options(())
             a, b = self._computed(operator, 2)
             node = self.graph.call_function(torch.add, (self.nodes[a], self.nodes[b]))
             self._keep(operator, node, self.samples[a] + self.samples[b])
@@ -61,12 +85,14 @@ class _Builder:
             raise ConversionError("a packed model has no such operation")
 
     def _add_layer(self, operator: Operator) -> None:
+        build, options = LAYERS[operator.op]
+        operator.check_options(options.split())
         (x,) = self._computed(operator, 1)
         names = () if operator.op == "SoftmaxOutput" else operator.inputs[1:]
         if absent := [name for name in names if name not in self.arrays]:
             raise FormatError(f"the file lacks {absent[0]}")
         arrays, sample = [self.arrays[name] for name in names], self.samples[x]
-        layer = LAYERS[operator.op](operator, tuple(sample.shape[1:]), arrays).eval()
+        layer = build(operator, tuple(sample.shape[1:]), arrays).eval()
         name = re.sub(r"\W|^(?=\d|$)", "_", operator.name, flags=re.ASCII)
         while hasattr(self.layers, name) or hasattr(fx.GraphModule, name) or iskeyword(name):
             name += "_"

@@ -2,13 +2,28 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qnet.errors import FormatError, MissingFileError
+from qnet.errors import ConversionError, FormatError, MissingFileError
 from qnet.files import read_bytes
 from qnet.geometry import Pair
 from qnet.graph.model import MAX_NODES
+
+# BMXNet gained these in 2018, on MXNet 1.0. Until then, act_bit served for the weights as well.
+_NEWER_OPTIONS = {"weight_bit", "scaling_mode", "gradient_update_mode"}
+_MXNET_1_0 = 10_000
+_WITHOUT_EFFECT = (  # They steer training, memory or speed, as do those named `__like_this__`.
+    *("workspace", "cudnn_tune", "cudnn_off"),
+    *("ctx_group", "lr_mult", "wd_mult", "force_mirroring", "mirror_stage"),
+)
+_ONLY_VALUES = {
+    "layout": ["none", "nchw"],
+    "scaling_mode": ["none", "backward", "scaling_none", "scaling_backward"],
+    "mode": ["training"],
+    **{key: ["false", "0"] for key in ("scaling_factor", "output_mean_var", "multi_output")},
+}
 
 
 @dataclass(frozen=True)
@@ -18,8 +33,18 @@ class Operator:
     options: dict[str, str]
     inputs: tuple[str, ...]
 
+    def check_options(self, known: Collection[str]) -> None:
+        """Refuse any option but those, and any value that would change what is computed."""
+        for key, value in self.options.items():
+            is_known = key in known or key in _WITHOUT_EFFECT or re.fullmatch(r"__\w+__", key)
+            if not is_known or value.lower() not in _ONLY_VALUES.get(key, [value.lower()]):
+                raise ConversionError(f"its option {key}={value} is not supported")
+
     def flag(self, key: str, default: bool = False) -> bool:
-        return self.options.get(key, str(default)).lower() in ("true", "1")
+        text = self.options.get(key, "None").lower()
+        if text not in ("true", "1", "false", "0", "none"):
+            raise FormatError(f"its option {key} is {self.options[key]!r}")
+        return default if text == "none" else text in ("true", "1")
 
     def whole(self, key: str, default: int | None = None) -> int:
         return self.pair(key, default)[0]
@@ -52,13 +77,36 @@ def read_symbol(params: Path) -> tuple[list[Operator], str]:
             operators.append(Operator(str(node["op"]), str(node["name"]), texts, inputs))
         (head,) = document["heads"]
         output = _earlier(operators, head[0])
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        version = int(document.get("attrs", {}).get("mxnet_version", ["int", _MXNET_1_0])[1])
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         raise FormatError(f"{path} is not an MXNet symbol with one output: {error!r}") from None
     if len({operator.name for operator in operators}) != len(operators):
         raise FormatError(f"{path} uses a name twice")
     if sum(operator.op != "null" for operator in operators) > MAX_NODES:
         raise FormatError(f"{path} has over {MAX_NODES:,} operators")
-    return operators, output
+    return _with_weight_bits(operators, version), output
+
+
+def _with_weight_bits(operators: list[Operator], version: int) -> list[Operator]:
+    """Fills in `weight_bit`, wherever the file shows which default its BMXNet had."""
+    is_newer = any(_NEWER_OPTIONS & set(operator.options) for operator in operators)
+
+    def filled(operator: Operator) -> Operator:
+        act_bit = operator.options.get("act_bit", "1")
+        is_known = is_newer or version < _MXNET_1_0 or act_bit == "1"
+        if not (is_known and operator.op.startswith(("QConvolution", "QFullyConnected"))):
+            return operator
+        default = {"weight_bit": "1" if is_newer else act_bit}
+        return replace(operator, options=default | operator.options)
+
+    return list(map(filled, operators))
 
 
 def _earlier(operators: list[Operator], index: int) -> str:
