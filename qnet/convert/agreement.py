@@ -1,7 +1,8 @@
 """Comparing the answers of a model and its packed form on labelled data."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,15 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
+from qnet.convert.verification import TOLERANCE
 from qnet.data import Split, open_dataset
 from qnet.errors import ArgumentError, DataError, VerificationError
 from qnet.files import PathLike
-from qnet.graph import Graph
+from qnet.graph import Floats, Graph
+from qnet.nn import Quantizer
 from qnet.nn.inference import infer
 from qnet.runtime import PackedModel
-from qnet.runtime.answers import percent_equal
+from qnet.runtime.answers import class_scores, percent_equal
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Answered:
 
 LabelledData = PathLike | Split | Answered | tuple[Any, Any] | Iterable[tuple[Any, Any]]
 MIN_AGREEMENT = 98.5  # percent
+_ROUNDING_ERROR = 1e-6  # of a tensor's largest value, as after a long sum in float32
+_TRIALS = 16
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Accuracy:
     packed_top1: float
     agreement: float
     count: int
+    ties: int = 0  # samples whose answers differ, but by no more than rounding
 
 
 def _batches(data: LabelledData, graph: Graph) -> Iterable[tuple[Any, Any]]:
@@ -58,26 +64,68 @@ def _batches(data: LabelledData, graph: Graph) -> Iterable[tuple[Any, Any]]:
 
 
 def compare(model: nn.Module, packed: PackedModel, data: LabelledData) -> Accuracy:
-    columns = []
-    runs: list[Callable[[Any], Any]] = (
-        [packed] if isinstance(data, Answered) else [packed, partial(infer, model)]
-    )
+    """Measure both models, and raise if their answers differ by more than rounding explains."""
+    columns, count, ties = [], 0, 0
     for batch in _batches(data, packed.graph):
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise DataError("`data` must be a data set's path, or batches of (inputs, labels)")
         x, labels = (torch.as_tensor(part).detach().cpu().numpy() for part in batch)
-        columns.append([labels, *(run(x).reshape(len(x), -1).argmax(axis=1) for run in runs)])
+        packed_answers = _scores(packed(x)).argmax(1)
+        if isinstance(data, Answered):
+            answers = data.answers[count : count + len(x)]
+        else:
+            answers = _scores(infer(model, x)).argmax(1)
+        if (differs := answers != packed_answers).any():
+            ties += _count_ties(model, x[differs], answers[differs], packed_answers[differs])
+        columns.append([labels, answers, packed_answers])
+        count += len(x)
     if not columns:
         raise DataError("`data` is empty")
-    labels, packed_answers, *computed = np.hstack(columns)
-    answers = data.answers if isinstance(data, Answered) else computed[0]
+    labels, answers, packed_answers = np.hstack(columns)
     top1, packed_top1 = percent_equal(answers, labels), percent_equal(packed_answers, labels)
     agreement = percent_equal(packed_answers, answers)
-    if agreement < MIN_AGREEMENT:
+    if (explained := agreement + 100 * ties / count) < MIN_AGREEMENT:
         raise VerificationError(
-            f"verification failed: the packed model gives the model's answer on {agreement:.2f}% "
-            f"of {len(labels):,} samples, under {MIN_AGREEMENT}% "
-            f"(top-1 {top1:.2f}%, packed {packed_top1:.2f}%). Near ties can do this: train for "
-            "longer, or convert without data"
+            f"verification failed: apart from near ties, the packed model gives the model's answer "
+            f"on {explained:.2f}% of {count:,} samples, under {MIN_AGREEMENT}% "
+            f"(top-1 {top1:.2f}%, packed {packed_top1:.2f}%)"
         )
-    return Accuracy(top1, packed_top1, agreement, len(labels))
+    return Accuracy(top1, packed_top1, agreement, count, ties)
+
+
+def _scores(outputs: Floats) -> Floats:
+    return class_scores(outputs.reshape(len(outputs), -1))
+
+
+def _count_ties(
+    model: nn.Module, x: Floats, first: NDArray[np.int64], second: NDArray[np.int64]
+) -> int:
+    """The number of samples on which the model's own rounding can decide between two answers.
+
+    A rounding error can flip a quantizer's code, and a flip spreads. How far that moves the two
+    scores is measured by running the model again, with errors of that size before each quantizer.
+    """
+
+    def lead(scores: Floats) -> Floats:
+        return scores[np.arange(len(x)), first] - scores[np.arange(len(x)), second]
+
+    scores = _scores(infer(model, x))
+    reach = TOLERANCE * np.abs(scores).max(1)
+    with ExitStack() as hooks:
+        generator = torch.Generator().manual_seed(0)
+        for quantizer in (m for m in model.modules() if isinstance(m, Quantizer)):
+            hooks.enter_context(quantizer.register_forward_pre_hook(partial(_disturb, generator)))
+        for _ in range(_TRIALS):
+            if (np.abs(lead(scores)) <= reach).all():
+                break
+            reach = np.maximum(reach, 2 * np.abs(lead(_scores(infer(model, x))) - lead(scores)))
+    return int((np.abs(lead(scores)) <= reach).sum())
+
+
+def _disturb(generator: torch.Generator, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """The input with a rounding error. Weights and zeros are the same in any evaluation."""
+    (x,) = inputs
+    if isinstance(x, nn.Parameter):
+        return x
+    size = _ROUNDING_ERROR * x.abs().amax(tuple(range(1, x.dim())), keepdim=True)
+    return x + size * (x != 0) * torch.randn(x.shape, generator=generator, device="cpu").to(x)

@@ -11,7 +11,8 @@ from qnet.graph.tensors import MAX_BITS
 from qnet.nn import Quantizer
 from qnet.nn.layers import QLayer
 
-_SEARCH_LIMIT = 4096.0  # Far beyond it, the usual `x + (sign(x) - x).detach()` loses the sign.
+_SEARCH_LIMITS = 2.0 ** np.arange(12, 128, 5)
+_OFF_THE_GRID = 1e-3  # of the largest value: more than `x + (rounded - x).detach()` loses
 
 
 def floats(values: Tensor | float) -> Floats:
@@ -21,6 +22,7 @@ def floats(values: Tensor | float) -> Floats:
     return array
 
 
+@torch.no_grad()
 def quantized(quantizer: Quantizer, x: Tensor) -> Value:
     """The quantizer's codes for `x` or, above 8 bits, its values."""
     if quantizer.bits > MAX_BITS:
@@ -29,11 +31,20 @@ def quantized(quantizer: Quantizer, x: Tensor) -> Value:
     name = type(quantizer).__name__
     if codes.min() < 0 or codes.max() >= 2**quantizer.bits:
         raise ConversionError(f"{name} gives values outside its {quantizer.bits}-bit grid")
+    if not _is_on_the_grid(quantizer(x), codes * scale + offset).all():
+        raise ConversionError(
+            f"{name} gives values between those of its grid. Its `grid`, or a BinaryQuantizer's "
+            "`magnitude`, must describe what its `forward` returns in evaluation mode"
+        )
     scale, offset = torch.broadcast_tensors(scale, offset)
     if scale.numel() > 1 and scale.shape != (len(x),) + (1,) * (x.dim() - 1):
         raise ConversionError(f"{name} needs one scale, or for a weight one an output channel")
     grid = Grid(quantizer.bits, floats(scale).ravel(), floats(offset).ravel())
     return Quantized(codes.byte().numpy(), grid)
+
+
+def _is_on_the_grid(values: Tensor, nearest: Tensor) -> Tensor:
+    return (values - nearest).abs() <= _OFF_THE_GRID * nearest.abs().max()
 
 
 def stored_weight(layer: nn.Conv2d | nn.Linear) -> Value:
@@ -58,23 +69,38 @@ def activation_grid(quantizer: Quantizer, shape: tuple[int, ...]) -> tuple[float
     return scale[0], offset[0]
 
 
+@torch.no_grad()
 def find_thresholds(quantizer: Quantizer, shape: tuple[int, ...]) -> tuple[Floats, Floats]:
     """Each channel's direction and threshold for a 1-bit quantizer, by bisection.
 
     The search runs over the float32 values in order, so it ends on the first one with code 1.
+    Its range grows only as far as a channel needs, and as the quantizer's values stay exact: the
+    usual `x + (sign(x) - x).detach()` loses the sign of a large `x`.
     """
     pixel = (1, shape[0], 1, 1)[: len(shape) + 1]
 
     def is_set(x: Floats) -> NDArray[np.bool_]:
         return quantizer.encode(torch.from_numpy(x).view(pixel)).codes.flatten().numpy() > 0
 
+    def is_exact(x: Floats) -> NDArray[np.bool_]:
+        inputs = torch.from_numpy(x).view(pixel)
+        codes, scale, offset = quantizer.encode(inputs)
+        return _is_on_the_grid(quantizer(inputs), codes * scale + offset).flatten().numpy()
+
     def as_float(ranks: NDArray[np.int64]) -> Floats:
         return np.sign(ranks).astype(np.float32) * np.abs(ranks).astype(np.int32).view(np.float32)
 
-    high = np.full(shape[0], _SEARCH_LIMIT, np.float32).view(np.int32).astype(np.int64)
+    reach, direction = np.zeros((2, shape[0]), np.float32)
+    for limit in _SEARCH_LIMITS:
+        far = np.full(shape[0], limit, np.float32)
+        is_open = (direction == 0) & ((reach == 0) | is_exact(far) & is_exact(-far))
+        if not is_open.any():
+            break
+        reach[is_open] = limit
+        direction[is_open] = (is_set(far).astype(np.float32) - is_set(-far))[is_open]
+    always = is_set(reach)
+    high = reach.view(np.int32).astype(np.int64)
     low = -high
-    always = is_set(as_float(high))
-    direction = always.astype(np.float32) - is_set(as_float(low))
     while (high - low > 1).any():
         middle = (low + high) // 2
         found = is_set(as_float(middle) * direction)

@@ -1,6 +1,5 @@
 """`qnet.export`: trace, lower, fold, write, read back, verify, and only then keep the file."""
 
-import copy
 import os
 import re
 from collections.abc import Iterable
@@ -17,13 +16,12 @@ from qnet.convert.lowering import lower
 from qnet.convert.report import Report
 from qnet.convert.tracing import trace
 from qnet.convert.verification import verify
-from qnet.convert.witness import Witness
 from qnet.errors import ArgumentError, FileError, FormatError
 from qnet.files import PathLike, expanded, read_bytes, reading, replacing
 from qnet.graph import Floats, read_graph, serialize
 from qnet.images import Preprocess
 from qnet.nn.diagnostics import warn_about_constant_signs
-from qnet.nn.inference import infer
+from qnet.nn.inference import copy_of, infer
 from qnet.runtime import PackedModel
 from qnet.runtime.summary import Summary
 
@@ -68,9 +66,8 @@ def export(
     with replacing(path) as temporary:
         size = temporary.write_bytes(serialize(graph))
         stored = read_graph(temporary)
-        witness = Witness(traced, stored.specs.keys(), probe)
-        worst = verify(stored, witness.values, witness.sums)
-        accuracy = None if data is None else compare(model, PackedModel(stored), data)
+        worst = verify(stored, traced, probe)
+        accuracy = None if data is None else compare(traced.source, PackedModel(stored), data)
     return Report(Path(path), Summary.of(stored, size), len(stored.nodes), worst, accuracy)
 
 
@@ -98,7 +95,7 @@ def _is_replaceable(file: Path) -> bool:
 
 def check_convertible(model: nn.Module, example_input: Tensor | Floats) -> None:
     """Raise what `export` would for a layer that it cannot take, even before any training."""
-    probe, trial = _probe(example_input), copy.deepcopy(model).cpu()
+    probe, trial = _probe(example_input), copy_of(model).cpu()
     infer(trial, probe.numpy())  # Quantizers need a first input.
     lower(trace(trial, probe))
 

@@ -5,7 +5,9 @@ Before a sign, with `d` its direction and `t` its threshold:
     (x·scale + shift)·d ≥ t   ⇔   x·sgn(scale·d) ≥ (t − shift·d) / |scale·d|
 
 A zero scale gives direction 0, so the comparison `0 ≥ t − shift·d` is the same for every `x`.
-The new threshold is rounded up, which keeps the comparison exact for every float32 `x`.
+The new threshold is rounded up, which keeps the comparison exact for every float32 `x`. Where
+`t` and the shift nearly cancel and the scale is tiny, as in a dead channel, the model's own
+rounding decides the sign, so the two nodes stay apart.
 
 Nothing folds into a quantized layer, whose sums stay whole numbers.
 """
@@ -17,6 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qnet.graph import Affine, Floats, Graph, Node, Product, Sign
+
+_CANCELLATION = 32  # how much larger a threshold may be than what the shift leaves of it
 
 
 def fold(graph: Graph) -> Graph:
@@ -43,6 +47,9 @@ def _merge(first: Node, second: Node) -> Node | None:
         case Affine(), Sign():
             slope = first.scale.astype(np.float64) * second.direction
             threshold = second.threshold - first.shift.astype(np.float64) * second.direction
+            kept = np.maximum(np.abs(threshold), np.abs(slope))
+            if ((np.abs(second.threshold) > _CANCELLATION * kept) & (slope != 0)).any():
+                return None
             threshold /= np.where(slope == 0, 1, np.abs(slope))
             direction = np.sign(slope).astype(np.float32)
             return replace(second, direction=direction, threshold=_round_up(threshold))

@@ -1,6 +1,5 @@
 """A model as a list of operations, each with the name that it will have in the packed file."""
 
-import copy
 import inspect
 import warnings
 from dataclasses import dataclass
@@ -10,13 +9,17 @@ import torch
 from torch import Tensor, fx, nn
 
 from qnet.errors import ConversionError, QNetWarning
+from qnet.nn.inference import copy_of
 from qnet.nn.leaves import Tracer
-from qnet.nn.quantizers import Calibrated
+from qnet.nn.quantizers import Calibrated, Stage
 from qnet.text import listing
 
 
 @dataclass(frozen=True)
 class Trace:
+    """A traced model. `source` is the model itself, or its copy if tracing had to calibrate it."""
+
+    source: nn.Module
     module: fx.GraphModule
     names: dict[fx.Node, str]
     values: dict[fx.Node, Any]  # on the example batch
@@ -33,8 +36,12 @@ def input_codes(layer: str) -> str:
 @torch.no_grad()
 def trace(model: nn.Module, example: Tensor) -> Trace:
     """Trace a float32 copy of the model, on the CPU and in evaluation mode."""
-    root = copy.deepcopy(model).cpu().float().eval()
-    _warn_if_uncalibrated(root)
+    root = copy_of(model).cpu().float().eval()
+    unfitted = {
+        name: module
+        for name, module in root.named_modules()
+        if isinstance(module, Calibrated) and module.reached_stage() == Stage.UNFITTED
+    }
     if Tracer().is_leaf_module(root, ""):  # A tracer sees a layer only inside a parent.
         root = nn.Sequential(root).eval()
     try:
@@ -42,6 +49,7 @@ def trace(model: nn.Module, example: Tensor) -> Trace:
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         shape = tuple(example.shape)
         raise ConversionError(f"the model fails on an input of shape {shape}: {error}") from error
+    _warn_about_guessed_scales(unfitted)
     if not isinstance(expected, Tensor):
         raise ConversionError(f"the model must return one tensor, not {type(expected).__name__}")
     try:
@@ -52,10 +60,10 @@ def trace(model: nn.Module, example: Tensor) -> Trace:
     interpreter = fx.Interpreter(module, garbage_collect_values=False)
     if not torch.allclose(interpreter.run(example.clone()), expected, 1e-5, 1e-6, equal_nan=True):
         raise ConversionError(
-            "the traced model differs from the model. Look for randomness, or for an in-place "
-            "operation such as += on a tensor that is read again"
+            "the traced model differs from the model. Look for randomness, a hook on the model, or "
+            "an in-place operation such as += on a tensor that is read again"
         )
-    return Trace(module, _name_nodes(module.graph), interpreter.env)
+    return Trace(root if unfitted else model, module, _name_nodes(module.graph), interpreter.env)
 
 
 def _default_arguments(model: nn.Module) -> dict[str, Any]:
@@ -64,11 +72,9 @@ def _default_arguments(model: nn.Module) -> dict[str, Any]:
     return {p.name: p.default for p in others if p.default is not p.empty}
 
 
-def _warn_if_uncalibrated(model: nn.Module) -> None:
-    waiting = [
-        n for n, m in model.named_modules() if isinstance(m, Calibrated) and not m.is_calibrated
-    ]
-    if waiting:
+def _warn_about_guessed_scales(quantizers: dict[str, Calibrated]) -> None:
+    """Name those that the example has just given a scale. A threshold may have stayed at 0."""
+    if waiting := [name for name, q in quantizers.items() if q.stage and q.fitted.any()]:
         warnings.warn(
             "these quantizers have seen no data, so the file's scales come from the example and "
             f"from noise. Train or calibrate the model first: {listing(waiting, most=3)}",

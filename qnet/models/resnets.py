@@ -13,7 +13,6 @@ from qnet.nn.norm import BatchNorm
 from qnet.nn.precision import Precision, Rules, assign
 from qnet.nn.quantizers import Choice
 from qnet.nn.replacement import replace_layers
-from qnet.nn.structure import analyse
 
 
 class Family(NamedTuple):
@@ -76,7 +75,7 @@ def resnet(
         if block in ("bireal", "react") and precision.act_bits == 1 and not precision.act_quantizer:
             precisions[name] = replace(precision, act_quantizer="bireal")
     _drop_activations_before_signs(model, precisions)
-    replace_layers(model, precisions, analyse(model))
+    replace_layers(model, precisions, trust_trace=True)
     return model
 
 

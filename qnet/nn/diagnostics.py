@@ -1,6 +1,5 @@
 """Checks for models that run but cannot learn."""
 
-import copy
 import warnings
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from qnet.errors import QNetWarning
-from qnet.nn.inference import device_of, evaluating
+from qnet.nn.inference import copy_of, device_of, evaluating
 from qnet.nn.quantizers import BinaryQuantizer
 
 
@@ -32,7 +31,7 @@ def warn_about_constant_signs(model: nn.Module, input_shape: tuple[int, ...]) ->
 
 
 def _constant_signs(model: nn.Module, x: Tensor, by_batch: bool) -> list[str]:
-    model = copy.deepcopy(model)  # The noise would calibrate its quantizers.
+    model = copy_of(model)  # The noise would calibrate its quantizers.
     names = {m: name for name, m in model.named_modules() if isinstance(m, BinaryQuantizer)}
     constant = []
 

@@ -1,18 +1,39 @@
-"""Running a model for its answers, not for training."""
+"""Running a model for its answers, or a copy of it as a trial."""
 
+import copy
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from qnet.gpu.faults import explaining_faults
 
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def copy_of(model: Model, hooks: bool = True) -> Model:
+    """A deep copy, with or without the model's forward hooks.
+
+    It also takes tensors that were computed with gradients and kept on a module, as pruned weights
+    are. `copy.deepcopy` refuses those.
+    """
+    ready: dict[int, Any] = {}
+    for module in model.modules():
+        kept = (value for value in vars(module).values() if isinstance(value, Tensor))
+        ready |= {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}
+        if not hooks:
+            ready[id(module._forward_hooks)] = OrderedDict()
+            ready[id(module._forward_pre_hooks)] = OrderedDict()
+    return copy.deepcopy(model, ready)
+
 
 def device_of(model: nn.Module) -> torch.device:
+    """The device of the model's first parameter, or the default one."""
     return next(model.parameters(), torch.empty(0)).device
 
 

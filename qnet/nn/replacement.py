@@ -1,4 +1,4 @@
-"""Swapping a model's convolution and linear layers for Q layers with the same parameters."""
+"""Turning a model's convolution and linear layers into Q layers, in place."""
 
 import copy
 from collections.abc import Mapping
@@ -9,56 +9,81 @@ from torch import nn
 from qnet.errors import ArgumentError
 from qnet.nn.layers import QConv2d, QLayer, QLinear
 from qnet.nn.precision import Precision
-from qnet.nn.quantizers import BinaryQuantizer, Shifted
-from qnet.nn.structure import Structure
-
-_CONV_OPTIONS = "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode"
+from qnet.nn.quantizers import BinaryQuantizer, LsqActivation, Shifted
+from qnet.nn.structure import InputSigns, input_signs
 
 
 def is_replaceable(layer: nn.Module) -> bool:
-    """A subclass or a parametrization may compute something else, so only the plain ones are."""
+    """Whether it is a plain layer. A subclass or a parametrization may compute something else."""
     is_plain = type(layer) in (nn.Conv2d, nn.Linear, QConv2d, QLinear)
-    return is_plain and isinstance(layer.weight, nn.Parameter)
+    return is_plain and isinstance(layer.weight, nn.Parameter) and "forward" not in vars(layer)
 
 
 def replace_layers(
-    model: nn.Module, precisions: Mapping[str, Precision], structure: Structure
+    model: nn.Module, precisions: Mapping[str, Precision], trust_trace: bool = False
 ) -> list[str]:
-    """Change the model in place. Return the layers whose sign was given a threshold.
+    """Give each named layer its precision. Return those whose sign got a learned threshold.
 
-    A sign behind a ReLU would be +1 everywhere. It gets a learned threshold, which starts at each
-    channel's mean, and the ReLU stays for whatever else reads it.
+    Args:
+        model: Its layers keep their identity, and so their hooks, attributes and shared weights.
+        precisions: By the layer's name.
+        trust_trace: Whether the trace shows every ReLU, as in qnet's own models. If not,
+            calibration checks the sign of each input.
     """
-    replacements, shifted = {}, []
+    signs, shifted = input_signs(model), []
     for name, precision in precisions.items():
-        old = model.get_submodule(name)
-        if precision.is_float and not isinstance(old, QLayer):
+        layer: Any = model.get_submodule(name)
+        if precision.is_float and not isinstance(layer, QLayer):
             continue
-        never_negative = name in structure.never_negative
+        never_negative = name in signs.rectified and signs.is_certain
         try:
-            new = replacements[old] = _twin(old, precision, never_negative)
+            _make_q_layer(layer)
+            layer.set_precision(copy.deepcopy(precision), never_negative)  # No shared quantizers.
         except ArgumentError as error:
             raise ArgumentError(f"layer {name}: {error}") from None
-        if isinstance(sign := new.act_quantizer, BinaryQuantizer) and (
-            never_negative or not structure.is_traced
-        ):
+        sign = layer.act_quantizer
+        if isinstance(sign, BinaryQuantizer) and (name in signs.rectified or not signs.is_traced):
             sign = sign.sign if isinstance(sign, Shifted) else sign
-            new.act_quantizer = Shifted(new.input_channel_shape, sign, from_mean=True)
+            layer.act_quantizer = Shifted(layer.input_channel_shape, sign, from_mean=True)
             shifted.append(name)
-        new.to(new.weight.device).train(old.training)
-    for path, module in list(model.named_modules(remove_duplicate=False)):
-        if module in replacements:
-            model.set_submodule(path, replacements[module])
+        elif not trust_trace:
+            _let_the_data_decide(layer, name, precision, signs)
+        layer.to(layer.weight.device).train(layer.training)
+    _keep_transformers_calling_their_layers(model)
     return shifted
 
 
-def _twin(old: Any, precision: Precision, never_negative: bool) -> QLayer:
-    new: QLayer
-    if isinstance(old, nn.Conv2d):
-        options = {key: getattr(old, key) for key in _CONV_OPTIONS}
-        new = QConv2d(old.in_channels, old.out_channels, **options, device="meta")
-    else:
-        new = QLinear(old.in_features, old.out_features, device="meta")
-    new.weight, new.bias = old.weight, old.bias
-    new.set_precision(copy.deepcopy(precision), never_negative)  # No two layers share a quantizer.
-    return new
+def _make_q_layer(layer: Any) -> None:
+    is_conv = isinstance(layer, nn.Conv2d)
+    blank = QConv2d(1, 1, 1, device="meta") if is_conv else QLinear(1, 1, device="meta")
+    vars(layer).update(vars(blank) | vars(layer))
+    layer.__class__ = type(blank)
+
+
+def _let_the_data_decide(layer: QLayer, name: str, precision: Precision, signs: InputSigns) -> None:
+    """Have calibration find the inputs that are never negative, whatever made them so."""
+    quantizer, choice = layer.act_quantizer, precision.act_quantizer
+    is_ready_made = isinstance(choice, nn.Module)
+    options = choice.keys() if isinstance(choice, Mapping) else set()
+    if isinstance(quantizer, LsqActivation):
+        quantizer.sign_from_data |= not (
+            is_ready_made or "signed" in options or name in signs.offset
+        )
+    elif not isinstance(quantizer, BinaryQuantizer) or name in signs.centred:
+        return
+    elif isinstance(quantizer, Shifted):
+        if not is_ready_made and "from_mean" not in options:
+            quantizer.from_mean = None
+            quantizer.reset()
+    elif not quantizer.state_dict():  # One with parameters may well learn its own threshold.
+        shape = layer.input_channel_shape
+        layer.act_quantizer = Shifted(shape, quantizer, from_mean=None, learned=False)
+
+
+def _keep_transformers_calling_their_layers(model: nn.Module) -> None:
+    """Without gradients, torch's encoders would hand their layers' float weights to one kernel."""
+    for module in model.modules():
+        is_encoder = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
+        if is_encoder and any(isinstance(inner, QLayer) for inner in module.modules()):
+            is_stack = isinstance(module, nn.TransformerEncoder)
+            setattr(module, "use_nested_tensor" if is_stack else "activation_relu_or_gelu", False)

@@ -1,16 +1,37 @@
-"""What a model's dataflow says about its convolution and linear layers."""
+"""What a model's dataflow says about its layers: their order, and the sign of their inputs.
+
+Everything here works on a copy without hooks, since tracing and running a model can change it.
+"""
 
 import operator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from types import MethodType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import fx, nn
+from torch import Tensor, fx, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
+from torch.overrides import TorchFunctionMode
 
-from qnet.nn.leaves import Tracer
+from qnet.nn.inference import copy_of, evaluating
+from qnet.nn.leaves import Tracer, fx_leaf
 
-_NEVER_NEGATIVE = {
+Uses = list[tuple[str, bool]]  # In running order: a layer, and whether it is called or only read.
+
+_LAYERS = _ConvNd, nn.Linear
+# Operations that ask a tensor for its shape, type or device, and do not read its values.
+_QUERIES = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_cuda", "requires_grad"}
+_QUERIES |= {"type_as", "new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"}
+_IMAGE_SIZES = 32, 28, 64, 224
+_MOST_GUESSES = 8
+
+_RECTIFIERS = {
     *(nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.Hardsigmoid, nn.Softplus, nn.Softmax),
     *(F.relu, F.relu_, F.relu6, F.sigmoid, torch.relu, torch.sigmoid, "relu", "relu_", "sigmoid"),
 }
@@ -21,44 +42,200 @@ _KEEP_THE_SIGN = {
     *("view", "reshape", "flatten", "contiguous", "mean", "permute", "transpose", "squeeze"),
 }
 _COMBINE = {operator.add, operator.mul, torch.cat}
+_PASS_AN_OFFSET = {operator.add, operator.sub, torch.add, "add", "add_", torch.cat, *_KEEP_THE_SIGN}
 
 
 @dataclass(frozen=True)
 class Structure:
-    layers: list[str]  # convolution and linear layers, in running order if `is_traced`
-    never_negative: set[str]  # layers whose input never is, in any of their calls
-    is_traced: bool
+    """How a model uses its convolution and linear layers in evaluation mode.
+
+    Attributes:
+        layers: Their names, with the one that runs last at the end.
+        ends: The first and the last to run.
+        called: Those that are called.
+        read: Those whose weight the model's own code computes with.
+        is_known: False if the model could be neither traced nor run. The order is then that of
+            the layers' definition.
+    """
+
+    layers: list[str]
+    ends: set[str]
+    called: set[str]
+    read: set[str]
+    is_known: bool
 
 
-def analyse(model: nn.Module) -> Structure:
-    """Without a trace, the layers are in the order of their definition and nothing is known."""
-    layers = [name for name, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
+def analyse(model: nn.Module, example: Tensor | None = None) -> Structure:
+    """Trace the model or, failing that, run it on `example` or on noise of a shape that fits."""
+    trial = copy_of(model, hooks=False).eval()
+    layers = {name: m for name, m in trial.named_modules() if isinstance(m, _LAYERS)}
     try:
-        graph = Tracer().trace(model)
+        uses = _traced_uses(trial, layers)
     except Exception:  # Tracing runs the user's code on proxies.
-        return Structure(layers, set(), is_traced=False)
-
-    positive: set[fx.Node] = set()
-    verdicts: dict[str, bool] = {}
-    for node in graph.nodes:
-        is_module = node.op == "call_module"
-        if is_module and node.target in layers:
-            verdicts[node.target] = verdicts.get(node.target, True) and _first_in(node, positive)
-        kind = type(model.get_submodule(node.target)) if is_module else node.target
-        if node.op.startswith("call") and _stays_positive(kind, node, positive):
-            positive.add(node)
-    # A layer that the trace never calls cannot be the first or the last.
-    called, others = list(verdicts), [name for name in layers if name not in verdicts]
-    order = called[:1] + others + called[1:]
-    return Structure(order, {name for name, verdict in verdicts.items() if verdict}, is_traced=True)
+        uses = _observed_uses(copy_of(model, hooks=False), example)
+    called = {name for name, is_call in uses if is_call}
+    order = [name for name, is_call in uses if is_call or name not in called] or list(layers)
+    ends = {*order[:1], *order[-1:]}
+    middle = [name for name in dict.fromkeys([*order, *layers]) if name != order[-1]]
+    read = {name for name, is_call in uses if not is_call}
+    return Structure(middle + order[-1:], ends, called, read, is_known=bool(uses))
 
 
-def _first_in(node: fx.Node, nodes: set[fx.Node]) -> bool:
-    return bool(node.all_input_nodes) and node.all_input_nodes[0] in nodes
+def analyse_as_format_1(model: nn.Module) -> Structure:
+    """The structure that checkpoints of format 1 were quantized by, which they do not record.
+
+    Its ends are the first and last `Conv2d` or `Linear` that a plain trace shows as a call.
+    """
+    layers = [name for name, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
+    called: list[str] = []
+    with suppress(Exception):  # Tracing runs the user's code on proxies.
+        nodes = Tracer().trace(copy_of(model, hooks=False)).nodes
+        targets = dict.fromkeys(node.target for node in nodes if node.op == "call_module")
+        called = [name for name in targets if name in layers]
+    order = called[:1] + [name for name in layers if name not in called] + called[1:]
+    return Structure(order, {*order[:1], *order[-1:]}, set(called), set(), is_known=True)
 
 
-def _stays_positive(kind: Any, node: fx.Node, positive: set[fx.Node]) -> bool:
+def _traced_uses(model: nn.Module, layers: dict[str, Any]) -> Uses:
+    for layer in layers.values():  # Subclasses stay whole too, even if `forward` is called by name.
+        layer.forward = MethodType(fx_leaf(type(layer).forward), layer)
+    names = {layer: name for name, layer in layers.items()}
+    weights = dict(model.named_parameters())
+    uses: Uses = []
+    for node in Tracer().trace(model).nodes:
+        if node.op == "call_module":  # torch's own blocks, such as attention, are not traced into.
+            inside = model.get_submodule(node.target).modules()
+            uses += [(names[module], True) for module in inside if module in names]
+        elif _name_of(node) not in _QUERIES:
+            read = [weights.get(str(n.target)) for n in node.all_input_nodes if n.op == "get_attr"]
+            uses += _reads(layers, read)
+    return uses
+
+
+def _reads(layers: dict[str, Any], values: Collection[Any]) -> Uses:
+    weights = {id(value) for value in values if isinstance(value, nn.Parameter)}
+    return [(n, False) for n, m in layers.items() if id(m._parameters.get("weight")) in weights]
+
+
+class _Recorder(TorchFunctionMode):
+    """Notes each call of a model's layers, and each use of their weights outside those calls."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.layers = {name: m for name, m in model.named_modules() if isinstance(m, _LAYERS)}
+        self.uses: Uses = []
+        self._depth = 0
+        for name, layer in self.layers.items():
+            vars(layer)["forward"] = partial(self._call, name, layer.forward)
+
+    def _call(self, name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.uses.append((name, True))
+        self._depth += 1
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._depth -= 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not self._depth and isinstance(result, Tensor | tuple) and func.__name__ not in _QUERIES:
+            is_shape = isinstance(result, torch.Size)
+            self.uses += [] if is_shape else _reads(self.layers, [*args, *(kwargs or {}).values()])
+        return result
+
+
+def _observed_uses(model: nn.Module, example: Tensor | None) -> Uses:
+    recorder = _Recorder(model)
+    guesses = islice(_plausible_inputs(recorder.layers.values()), _MOST_GUESSES)
+    for x in guesses if example is None else [example]:
+        with suppress(Exception), evaluating(model), recorder:  # The guess may not fit.
+            recorder.uses.clear()
+            model(x.clone())
+            return list(recorder.uses)
+    return []
+
+
+def _plausible_inputs(layers: Collection[Any]) -> Iterator[Tensor]:
+    """Noise for each layer that could be the first: images, or else vectors and sequences."""
+    stems = [m for m in layers if isinstance(m, nn.Conv2d) and m.in_channels <= 4]
+    shapes: list[tuple[int, ...]] = []
+    shapes += [(m.in_channels, size, size) for m in stems for size in _IMAGE_SIZES]
+    shapes += [(m.in_channels, 32, 32) for m in layers if isinstance(m, nn.Conv2d)]
+    widths = [m.in_features for m in layers if isinstance(m, nn.Linear)]
+    shapes += [(width,) for width in widths] + [(4, width) for width in widths]
+    generator = torch.Generator().manual_seed(0)
+    for shape in dict.fromkeys(shapes):
+        noise = torch.randn(2, *shape, generator=generator, device="cpu")
+        yield noise.to(next(iter(layers)).weight)
+
+
+@dataclass(frozen=True)
+class InputSigns:
+    """What the trace says about the sign of each layer's input, in all of the layer's calls.
+
+    It chooses which parameters a quantizer has, which must be known before any data is. The
+    values that they start from are calibration's business.
+
+    Attributes:
+        rectified: Layers behind a ReLU or the like.
+        centred: Layers right behind a BatchNorm or another layer.
+        offset: Layers whose input has a learned term, and so may turn negative in training.
+        is_traced: False if the model cannot be traced, and nothing is known.
+        is_certain: False if hooks or in-place operations may change what the trace shows.
+    """
+
+    rectified: set[str] = field(default_factory=set)
+    centred: set[str] = field(default_factory=set)
+    offset: set[str] = field(default_factory=set)
+    is_traced: bool = False
+    is_certain: bool = False
+
+
+def input_signs(model: nn.Module) -> InputSigns:
+    """Follow signs through the model's trace, in its present mode."""
+    trial = copy_of(model, hooks=False)
+    try:
+        nodes = Tracer().trace(trial).nodes
+    except Exception:  # Tracing runs the user's code on proxies.
+        return InputSigns()
+    is_certain = not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+    rectified, centred, offset = set[fx.Node](), set[fx.Node](), set[fx.Node]()
+    inputs: dict[str, list[fx.Node | None]] = {}
+    for node in nodes:
+        module = trial.get_submodule(node.target) if node.op == "call_module" else None
+        kind = node.target if module is None else type(module)
+        if isinstance(module, _LAYERS):
+            inputs.setdefault(node.target, []).append(next(iter(node.all_input_nodes), None))
+        if node.op.startswith("call") and _is_rectified(kind, node, rectified):
+            rectified.add(node)
+        if _name_of(node).endswith("_") or node.kwargs.get(
+            "inplace", getattr(module, "inplace", 0)
+        ):
+            offset.difference_update(node.all_input_nodes[:1] if node in rectified else ())
+            is_certain &= node in rectified or kind in _KEEP_THE_SIGN
+        if isinstance(module, (*_LAYERS, _BatchNorm)) and len(node.users) == 1:
+            centred.add(node)
+        is_learned = node.op == "get_attr" or (module is not None and module._parameters)
+        if is_learned or (kind in _PASS_AN_OFFSET and offset.intersection(node.all_input_nodes)):
+            offset.add(node)
+    return InputSigns(
+        rectified={name for name, each in inputs.items() if rectified.issuperset(each)},
+        centred={name for name, each in inputs.items() if is_certain and centred.issuperset(each)},
+        offset={name for name, each in inputs.items() if offset.intersection(each)},
+        is_traced=True,
+        is_certain=is_certain,
+    )
+
+
+def _is_rectified(kind: Any, node: fx.Node, rectified: set[fx.Node]) -> bool:
     if kind in _COMBINE:
         terms: Any = node.args[0] if kind is torch.cat and node.args else node.args
-        return isinstance(terms, tuple | list) and bool(terms) and positive.issuperset(terms)
-    return kind in _NEVER_NEGATIVE or (kind in _KEEP_THE_SIGN and _first_in(node, positive))
+        return isinstance(terms, tuple | list) and bool(terms) and rectified.issuperset(terms)
+    follows_one = any(first in rectified for first in node.all_input_nodes[:1])
+    return kind in _RECTIFIERS or (kind in _KEEP_THE_SIGN and follows_one)
+
+
+def _name_of(node: fx.Node) -> str:
+    """The name of the function, method or attribute that a node applies."""
+    if node.target is getattr:
+        return str(node.args[1])
+    return getattr(node.target, "__name__", str(node.target))

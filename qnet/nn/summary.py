@@ -1,11 +1,9 @@
 """The table of a model's layers that a run starts with."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
-from qnet.nn.inference import device_of, evaluating
+from qnet.nn.inference import copy_of, device_of, evaluating
 from qnet.nn.layers import QLayer
 from qnet.nn.quantizers import FLOAT_BITS
 from qnet.ops.backend import binary_kernel_name
@@ -14,7 +12,7 @@ from qnet.text import table
 
 def summarise(model: nn.Module, input_shape: tuple[int, ...], device: torch.device) -> str:
     """Each layer's bits, multiply-accumulates a sample, and training kernel on `device`."""
-    model = copy.deepcopy(model)  # A forward pass would calibrate its quantizers.
+    model = copy_of(model)  # A forward pass would calibrate its quantizers.
     names = {m: name for name, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)}
     rows: list[tuple[str, str, int, int, str]] = []
 

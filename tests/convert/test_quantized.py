@@ -6,10 +6,12 @@ import torch
 from torch import nn
 
 import qnet
+from qnet.convert import agreement
 from qnet.errors import ConversionError, VerificationError
 from qnet.models import resnet
-from qnet.nn import QActivation, QConv2d, QLinear, Quantizer
-from tests.helpers import scrambled
+from qnet.nn import BinaryQuantizer, QActivation, QConv2d, QLinear, Quantizer
+from qnet.nn.leaves import fx_leaf
+from tests.helpers import batch_norm, filled, scrambled
 
 WEIGHTS = [
     (1, "ste"),
@@ -132,3 +134,112 @@ def test_an_uncalibrated_model_is_warned_about_and_left_alone(tmp_path):
     with pytest.warns(qnet.QNetWarning, match="have seen no data"):
         qnet.export(layer, torch.randn(1, 4), tmp_path / "m.qnet")
     assert not layer.act_quantizer.is_calibrated
+
+
+def test_an_uncalibrated_model_is_compared_with_the_scales_that_were_packed(tmp_path):
+    layer, x = QLinear(16, 9, weight_bits=8, act_bits=4), 9 * torch.randn(200, 16)
+    with pytest.warns(qnet.QNetWarning, match="have seen no data"):
+        report = qnet.export(layer, x / 9, tmp_path / "m.qnet", data=(x, torch.zeros(200)))
+    assert report.accuracy.agreement == 100
+    assert not layer.act_quantizer.log_step.any()
+
+
+class Binary(BinaryQuantizer):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize("place", ["weight_quantizer", "act_quantizer", "alone"])
+@pytest.mark.parametrize(
+    "function",
+    [torch.tanh, lambda x: 0.8 * qnet.ops.sign(x), lambda x: qnet.ops.sign(x) + 0.1],
+    ids=["soft", "scaled", "shifted"],
+)
+def test_values_that_are_off_their_grid_are_refused(convert, place, function):
+    quantizer = Binary(function)
+    model = (
+        QActivation(quantizer=quantizer)
+        if place == "alone"
+        else QLinear(9, 3, **{place: quantizer})
+    )
+    with pytest.raises(ConversionError, match="Binary gives values between those of its grid"):
+        convert(model, torch.randn(4, 9))
+
+
+@pytest.mark.parametrize("path", ["", "0", "1", "2", "3"])
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_hook_that_changes_the_result_is_never_verified(convert, path, register):
+    model = nn.Sequential(QLinear(9, 9), nn.Linear(9, 9), QActivation(), nn.Identity())
+    add_hook, x = getattr(model.get_submodule(path), register), torch.randn(4, 9)
+    add_hook(lambda *_: None)
+    convert(model, x)
+    add_hook(lambda _, inputs, *output: -(output or inputs)[0])
+    with pytest.raises(ConversionError, match=r"verification failed|differs from the model"):
+        convert(model, x)
+
+
+def test_a_layer_whose_kernel_is_wrong_is_never_verified(convert, monkeypatch):
+    forward = QLinear.forward
+    monkeypatch.setattr(QLinear, "forward", fx_leaf(lambda self, x: 1.01 * forward(self, x)))
+    with pytest.raises(VerificationError, match="whose call is not"):
+        convert(QLinear(9, 3), torch.randn(4, 9))
+
+
+def test_thresholds_of_any_size_are_found(convert):
+    layer, thresholds = QLinear(4, 3, act_quantizer="rsign"), torch.tensor([0.1, 12e3, -3e7, 1e20])
+    layer.act_quantizer.threshold.data = thresholds
+    convert(layer, thresholds * (1 + torch.randn(9, 4)))
+
+
+@pytest.mark.filterwarnings("ignore:the input of the sign")
+def test_a_sign_that_float32_loses_far_out_gets_no_threshold_there(tmp_path):
+    always = Binary(lambda x: x + (torch.ones_like(x) - x).detach())
+    qnet.export(QActivation(quantizer=always), torch.randn(2, 4), tmp_path / "m.qnet")
+    assert (qnet.load(tmp_path / "m.qnet")(np.float32([[-1e30, -1, 1, 1e30]])) == 1).all()
+
+
+def test_a_dead_channel_whose_threshold_is_its_bias_packs(convert):
+    layer = QConv2d(2, 3, 1, act_quantizer="rsign")
+    layer.act_quantizer.threshold.data.fill_(0.3)
+    convert(nn.Sequential(batch_norm([1e-9, 1.0], [0.3, 0.0]), layer), torch.randn(4, 2, 5, 5))
+
+
+def test_a_batch_norm_whose_input_never_varied_packs(tmp_path):
+    norm = nn.BatchNorm1d(2).eval()
+    norm.running_mean.fill_(577)
+    norm.running_var.zero_()
+    norm.bias.data.fill_(0.3)
+    layer = filled(QLinear(577, 2, bias=False), 1.0)
+    layer.act_quantizer = Binary(torch.ones_like)
+    with pytest.warns(qnet.QNetWarning, match="never negative"):
+        qnet.export(nn.Sequential(nn.ReLU(), layer, norm), torch.ones(1, 577), tmp_path / "m.qnet")
+
+
+def test_near_ties_are_told_from_wrong_answers():
+    """The sign of the first input decides. A second evaluation rounds it a little differently."""
+    model = filled(QLinear(2, 2, bias=False), [[1.0, 1], [-1, 1]])
+    x = torch.tensor([[1e-8, 1], [0.1, 1], [-1, 1]])
+
+    class Packed:
+        graph = None
+
+        def __init__(self, error):
+            self.error = error
+
+        def __call__(self, x):
+            return model(torch.tensor(x) - self.error).detach().numpy()
+
+    accuracy = agreement.compare(model, Packed(1e-7), (x, torch.tensor([0, 0, 1])))
+    assert (accuracy.ties, round(accuracy.agreement)) == (1, 67)
+    with pytest.raises(VerificationError, match=r"66\.67% of 3 samples"):
+        agreement.compare(model, Packed(0.2), (x, torch.tensor([0, 0, 1])))
+
+
+def test_a_lone_logit_is_compared_by_its_sign(tmp_path):
+    model, x = nn.Linear(4, 1), torch.randn(50, 4)
+    report = qnet.export(model, x, tmp_path / "m.qnet", data=(x, (model(x)[:, 0] > 0).long()))
+    assert report.accuracy.packed_top1 == 100

@@ -1,14 +1,22 @@
+import pickle
+import random
+from copy import deepcopy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 import qnet
 from qnet import QNetWarning
 from qnet.errors import ArgumentError
 from qnet.nn import QConv2d, QLinear
+from qnet.nn.conversion import quantize_in_place
 from qnet.nn.layers import QLayer
+from qnet.nn.precision import Precision
 from qnet.nn.summary import summarise
+from tests.helpers import assert_near
 
 
 class Net(nn.Module):
@@ -96,3 +104,218 @@ def test_summary_counts_macs_and_calibrates_nothing():
     assert rows[3] == ["1", "W1A1", "1,944", "0", "reference"]
     assert rows[5] == ["total", "1,944", "408"]
     assert not model[2].act_quantizer.is_calibrated
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def shuffle(x):
+    return x.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+
+
+def lower_in_place(x):
+    x = x.relu()
+    x.sub_(1)
+    return x
+
+
+def around(*middle):
+    return nn.Sequential(nn.Conv2d(3, 8, 1), *middle, nn.Conv2d(8, 8, 1), nn.Conv2d(8, 4, 1)).eval()
+
+
+def input_levels(model, x):
+    seen = []
+    model[-2].act_quantizer.register_forward_hook(lambda _, __, y: seen.append(y))
+    model(x)
+    return seen[0]
+
+
+NEVER_NEGATIVE = {
+    "upsample": [nn.ReLU(), nn.Upsample(scale_factor=2)],
+    "shuffle": [nn.ReLU(), Apply(shuffle)],
+    "padding": [nn.ReLU(), nn.ReflectionPad2d(1)],
+    "clamp": [Apply(lambda x: x.clamp(min=0))],
+    "in place": [Apply(lambda x: (x.relu_(), x)[1])],
+}
+ONE_SIDED = {
+    "square": [Apply(torch.square)],
+    "negative": [nn.LogSigmoid()],
+    "some channels": [Apply(lambda x: torch.cat([x[:, :4].relu(), x[:, 4:]], 1))],
+}
+
+
+@pytest.mark.filterwarnings("ignore:at . bit")
+@pytest.mark.parametrize("method", [None, "rsign"])
+@pytest.mark.parametrize("case", NEVER_NEGATIVE | ONE_SIDED)
+def test_a_sign_is_never_constant_whatever_precedes_it(x, case, method):
+    model = qnet.quantize(around(*(NEVER_NEGATIVE | ONE_SIDED)[case]), act_quantizer=method)
+    assert input_levels(model, x).mean((0, 2, 3)).abs().max() < 0.99
+
+
+@pytest.mark.filterwarnings("ignore:at . bit")
+def test_a_sign_of_an_input_that_has_both_stays_at_zero(x):
+    model = qnet.quantize(around(nn.Hardtanh()))
+    assert torch.equal(input_levels(model, x), qnet.ops.sign(model[0](x)))
+    assert len(list(model.parameters())) == 6
+
+
+@pytest.mark.filterwarnings("ignore:at . bit")
+@pytest.mark.parametrize("case", NEVER_NEGATIVE)
+def test_an_input_that_is_never_negative_gets_every_level(x, case):
+    assert input_levels(qnet.quantize(around(*NEVER_NEGATIVE[case]), 8, 2), x).unique().numel() == 4
+
+
+def test_negative_inputs_behind_a_relu_are_kept(x):
+    hooked = around(nn.ReLU())
+    hooked[1].register_forward_hook(lambda _, __, y: y - 1)
+    for model in (around(Apply(lower_in_place)), hooked):
+        assert_near(qnet.quantize(model, 8, 8)(x), model(x), 0.02)
+
+
+def test_an_input_that_training_can_turn_negative_stays_signed(x):
+    model = qnet.quantize(around(nn.ReLU(), qnet.nn.Shift(8)), 8, 8, x)
+    model[2].bias.data -= 0.5
+    assert input_levels(model, x).min().item() == pytest.approx(-0.5, abs=0.02)
+
+
+class Functional(nn.Module):
+    """Defined out of order. It computes with `read`'s weight, and only asks `last` for its type."""
+
+    def __init__(self, is_traceable):
+        super().__init__()
+        self.is_traceable = is_traceable
+        self.last, self.read, self.first, self.called = (nn.Linear(8, 8) for _ in range(4))
+
+    def forward(self, x):
+        if not self.is_traceable and x.dim() != 2:
+            raise ValueError
+        x = self.first(x.to(self.last.weight.dtype))
+        return self.last(self.called.forward(F.linear(x, self.read.weight)))
+
+
+@pytest.mark.parametrize("is_traceable", [True, False])
+@pytest.mark.parametrize("calibration", [None, torch.eye(8)])
+def test_a_layer_that_is_never_called_is_named_and_not_counted(is_traceable, calibration, capsys):
+    with pytest.warns(QNetWarning, match="never calls them, so they are left float: read$"):
+        copy = qnet.quantize(Functional(is_traceable), 8, 8, calibration)
+    assert list(bits(copy)) == ["called"]
+    assert "Quantized 1 layers. Left float: first, read, last" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:only plain")
+def test_a_transformer_is_quantized_without_gradients_too():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+    x, padding = torch.randn(2, 5, 8), torch.arange(5).expand(2, 5) > 3
+    copy = qnet.quantize(encoder.eval(), 5, 5)
+    with_gradients = copy(x, src_key_padding_mask=padding)
+    with torch.no_grad():
+        torch.testing.assert_close(copy(x, src_key_padding_mask=padding), with_gradients)
+    assert len(bits(copy)) == 3
+
+
+def test_hooks_attributes_and_shared_weights_stay():
+    model, x, seen = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4))), torch.randn(9, 8), []
+    model[2].weight, model[1].gain = model[1].weight, 3
+    model[1].register_forward_hook(lambda layer, _, y: layer.gain * y)
+    model[2].register_forward_pre_hook(lambda _, inputs: inputs[0] + 1)
+    model.register_forward_hook(lambda _, __, y: seen.append(y))
+    copy = qnet.quantize(model, 8, 8)
+    assert not seen
+    assert_near(copy(x), model(x), 0.02)
+    assert len(seen) == 2
+    assert copy[1].weight is copy[2].weight
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * F.linear(x, self.weight, self.bias)
+
+
+UNUSUAL = {
+    "subclass": lambda: Doubled(8, 8),
+    "parametrized": lambda: parametrizations.weight_norm(nn.Linear(8, 8)),
+    "pruned": lambda: prune.l1_unstructured(nn.Linear(8, 8), "weight", 0.5),
+    "conv1d": lambda: nn.Conv1d(8, 8, 1),
+}
+
+
+@pytest.mark.parametrize("kind", UNUSUAL)
+def test_an_unusual_layer_stays_as_it_is_and_can_be_an_end(kind):
+    make, x = UNUSUAL[kind], torch.randn(4, 8, 8)
+    model = nn.Sequential(make(), nn.Linear(8, 8), make(), nn.Linear(8, 8), make())
+    with pytest.warns(QNetWarning, match=r"Left float: 2 \(\w+\)$"):
+        copy = qnet.quantize(model, 8, 8)
+    assert list(bits(copy)) == ["1", "3"]
+    assert_near(copy(x), model(x), 0.02)
+
+
+@pytest.mark.filterwarnings("ignore:only plain")
+def test_checkpoints_of_format_1_get_the_layers_that_they_had():
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)), Doubled(8, 8))
+    quantize_in_place(model, Precision(8, 8), None, format_1=True)
+    assert list(bits(model)) == ["1"]
+
+
+def test_a_head_that_only_trains_is_not_the_last_layer():
+    class Auxiliary(nn.ModuleList):
+        def forward(self, x):
+            self.features = self[0](x)
+            y = self[1](self.features)
+            return (y, self[2](self.features)) if self.training else y
+
+    copy = qnet.quantize(Auxiliary(nn.Linear(8, 8) for _ in range(3)), 8, 8)
+    assert list(bits(copy)) == ["2"]
+    assert not hasattr(copy, "features")  # Tracing would leave a proxy there.
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class Repeated(nn.Sequential):
+    def forward(self, x):
+        return super().forward(3 * super().forward(x))
+
+
+class Branching(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) if x.dim() == 4 else x
+
+
+def random_model(choose):
+    def block():
+        norm = choose([nn.Identity(), nn.BatchNorm2d(8), nn.GroupNorm(2, 8)])
+        act = choose([nn.ReLU(), nn.ReLU(inplace=True), nn.SiLU(), nn.PReLU(), Apply(torch.abs)])
+        after = [nn.Identity(), nn.MaxPool2d(3, 1, 1), Apply(shuffle), Apply(lower_in_place)]
+        conv = nn.Conv2d(8, 8, choose([1, 3]), padding="same", groups=choose([1, 2]))
+        kind = choose([nn.Sequential, Residual, Repeated, Branching])
+        return kind(norm, act, choose(after), conv)
+
+    blocks = [block() for _ in range(choose([1, 2, 3]))]
+    head = nn.AdaptiveAvgPool2d(2), nn.Flatten(), choose([nn.Linear, Doubled])(32, 5)
+    return nn.Sequential(nn.Conv2d(3, 8, 3), *blocks, *head)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_models_stay_close_at_8_bits(seed):
+    choose = random.Random(seed).choice
+    torch.manual_seed(seed)
+    model, x = random_model(choose), choose([0.1, 1, 10]) * torch.randn(16, 3, 8, 8)
+    copy = qnet.quantize(model.train(choose([False, True])), 8, 8, choose([None, x]))
+    assert bits(copy)
+    with torch.no_grad():
+        if choose([False, True]):
+            copy.eval()(torch.zeros(1, 3, 8, 8))
+        assert_near(copy.eval()(x), model.eval()(x), 0.05, "evaluation")
+        for _ in range(30):  # The running statistics catch up with the batch's.
+            trained, expected = copy.train()(x), model.train()(x)
+        assert_near(trained, expected, 0.05, "training")
+        for clone in (copy, deepcopy(copy), pickle.loads(pickle.dumps(copy))):
+            assert_near(clone.eval()(x[:4]), model.eval()(x[:4]), 0.05, "a copy")

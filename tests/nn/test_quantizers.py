@@ -8,8 +8,8 @@ import qnet
 from qnet import ops
 from qnet.errors import ArgumentError, ConversionError
 from qnet.nn import BinaryQuantizer, QActivation, QConv2d, QLinear, Quantizer, register_quantizer
-from qnet.nn.quantizers import Site, make_quantizer
-from qnet.nn.quantizers.calibrated import calibrating
+from qnet.nn.quantizers import Site, Stage, make_quantizer
+from qnet.nn.quantizers.calibration import as_one_pass
 from tests.helpers import signs
 
 W = torch.tensor([[-2.0, -0.5, 0.1, 1.0], [0.2, -0.2, 0.6, 0.0]])
@@ -90,7 +90,7 @@ def test_dorefa_activation():
 )
 def test_pact(device, signed, values, mask, alpha_gradient):
     quantizer = build({"name": "pact", "signed": signed}, 3 + signed, "act", device)
-    quantizer.is_calibrated = True
+    quantizer.enter(Stage.SETTLED)
     quantizer.alpha.data.fill_(0.7)
     check(quantizer, W, torch.tensor(values) / 10, G * torch.tensor(mask))
     assert quantizer.alpha.grad.item() == pytest.approx(alpha_gradient)
@@ -99,7 +99,7 @@ def test_pact(device, signed, values, mask, alpha_gradient):
 @pytest.mark.parametrize("role", ["weight", "act"])
 def test_lsq(device, role):
     quantizer, step = build("lsq", 3, role, device), 0.3
-    quantizer.is_calibrated = True
+    quantizer.enter(Stage.SETTLED)
     quantizer.log_step.data.fill_(np.log(step))
     levels = torch.tensor([[-4, -2, 0, 3], [1, -1, 2, 0]])
     inside = torch.tensor([[0, 1, 1, 0], [1, 1, 1, 1]])
@@ -122,11 +122,25 @@ def test_weights_report_codes_and_keep_negative_levels(name, bits):
     assert values.min() < 0 < values.max()
 
 
+@pytest.mark.parametrize(("name", "bits"), [("ternary", 2), ("symmetric", 4), ("lsq", 8)])
+@pytest.mark.parametrize("has_gradients", [True, False])
+def test_forward_mode_and_torch_func_get_the_surrogate_derivative(name, bits, has_gradients):
+    quantizer, w = build(name, bits), (W / 2).requires_grad_()
+    quantizer(W)
+    (expected,) = torch.autograd.grad(quantizer(w), w, G)
+    assert expected.all()
+    with torch.set_grad_enabled(has_gradients):
+        torch.testing.assert_close(torch.func.jvp(quantizer, (W / 2,), (G,))[1], expected)
+    mapped = torch.func.grad(lambda w: (torch.vmap(quantizer)(w[None]) * G).sum())
+    torch.testing.assert_close(mapped(W / 2), expected)
+
+
 def test_a_scale_comes_from_the_data_once_and_is_signed_by_default():
     quantizer, x = build(None, 8, "act"), torch.tensor([[0.0, 1, 2, 12.7]])
     torch.testing.assert_close(quantizer(x), x)
     torch.testing.assert_close(quantizer(-2 * x), torch.tensor([[0, -2, -4, -12.8]]))
-    with calibrating(quantizer):
+    quantizer.reset()
+    with as_one_pass():
         quantizer(3 * x)
         quantizer(x)
     assert quantizer.grid(x)[0].item() == pytest.approx(0.3)

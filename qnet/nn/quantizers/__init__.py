@@ -1,12 +1,21 @@
-"""Quantizers. Importing a method's module registers its name."""
+"""Quantizers: their interface, the shipped methods, calibration, and choosing one by name."""
 
-from qnet.nn.quantizers.base import FLOAT_BITS, BinaryQuantizer, Encoded, Quantizer
-from qnet.nn.quantizers.binary import BiReal, Shifted, StraightThrough, XnorWeight
-from qnet.nn.quantizers.calibrated import Calibrated
-from qnet.nn.quantizers.dorefa import DoReFaActivation, DoReFaWeight
-from qnet.nn.quantizers.learned import LsqActivation, LsqWeight, Pact
+from qnet.nn.quantizers.base import FLOAT_BITS, BinaryQuantizer, Encoded, Quantizer, magnitude_of
+from qnet.nn.quantizers.calibration import Calibrated, Stage
+from qnet.nn.quantizers.catalogue import (
+    BiReal,
+    DoReFaActivation,
+    DoReFaWeight,
+    LsqActivation,
+    LsqWeight,
+    Pact,
+    Shifted,
+    StraightThrough,
+    SymmetricWeight,
+    TernaryWeight,
+    XnorWeight,
+)
 from qnet.nn.quantizers.registry import Choice, Site, make_quantizer, register_quantizer
-from qnet.nn.quantizers.symmetric import SymmetricWeight, TernaryWeight
 
 __all__ = [
     "FLOAT_BITS",
@@ -23,10 +32,12 @@ __all__ = [
     "Quantizer",
     "Shifted",
     "Site",
+    "Stage",
     "StraightThrough",
     "SymmetricWeight",
     "TernaryWeight",
     "XnorWeight",
+    "magnitude_of",
     "make_quantizer",
     "register_quantizer",
 ]

@@ -25,7 +25,7 @@ class Encoded(NamedTuple):
 class Quantizer(nn.Module):
     """Rounds a tensor to evenly spaced values, with a surrogate gradient.
 
-    A subclass defines `forward`, which returns the rounded values, and `grid`.
+    A subclass sets `bits`, and defines `forward`, which returns the rounded values, and `grid`.
     """
 
     bits: int
@@ -39,6 +39,7 @@ class Quantizer(nn.Module):
 
     @torch.no_grad()
     def encode(self, x: Tensor) -> Encoded:
+        """`forward(x)` as the nearest codes on the grid."""
         values = self(x)  # First, since it may calibrate the grid.
         scale, offset = (torch.as_tensor(v, dtype=x.dtype, device=x.device) for v in self.grid(x))
         steps = (values.double() - offset) / torch.where(scale == 0, 1, scale)
@@ -51,7 +52,7 @@ class BinaryQuantizer(Quantizer):
     bits = 1
 
     def magnitude(self, x: Tensor) -> Tensor | float | None:
-        """m: one value, or for a weight one an output channel, broadcastable to `x`. None is 1."""
+        """Return m, or None for 1. A weight may have one for each output channel."""
         return None
 
     def grid(self, x: Tensor) -> tuple[Tensor | float, Tensor | float]:
@@ -60,7 +61,7 @@ class BinaryQuantizer(Quantizer):
 
 
 def magnitude_of(quantizer: BinaryQuantizer, x: Tensor) -> Tensor | None:
-    """As a tensor. A learned one may turn negative, but its sign is in the values already."""
+    """The quantizer's magnitude as a positive tensor, even if a learned one has turned negative."""
     if (magnitude := quantizer.magnitude(x)) is None:
         return None
     if isinstance(magnitude, Tensor):

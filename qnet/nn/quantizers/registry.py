@@ -20,9 +20,14 @@ _FACTORIES: dict[Role, dict[str, Factory]] = {"weight": {}, "act": {}}
 
 
 def register_quantizer(name: str, role: Role | None = None) -> Callable[[_F], _F]:
-    """Make a class available by name, for `"weight"`, `"act"` or both.
+    """A class decorator that makes a quantizer available by name, to layers and configs.
 
-    Its constructor receives whichever of `bits` and `channel_shape` it declares.
+    The constructor receives whichever of `bits` and `channel_shape` it declares, and
+    `signed=False` where the input is never negative.
+
+    Args:
+        name: What to call it. Case does not matter.
+        role: `"weight"` or `"act"`. By default it serves both.
     """
     if not isinstance(name, str):
         raise ArgumentError('register_quantizer takes a name, as in @register_quantizer("mine")')
@@ -39,7 +44,7 @@ def register_quantizer(name: str, role: Role | None = None) -> Callable[[_F], _F
 
 @dataclass(frozen=True)
 class Site:
-    """Where a quantizer goes."""
+    """The place in a layer that a quantizer is built for."""
 
     role: Role
     bits: int
@@ -56,7 +61,10 @@ class Site:
 
 
 def make_quantizer(choice: Choice, site: Site) -> Quantizer | None:
-    """`None` at 32 bits. A ready module brings its own width, where `site` has the default of 1."""
+    """Build the chosen quantizer for a site, or return `None` at 32 bits.
+
+    A ready module brings its own width, if the site has the default of 1.
+    """
     options = dict(choice) if isinstance(choice, Mapping) else {"name": choice}
     method = options.pop("name", None)
     if isinstance(method, nn.Module):

@@ -1,0 +1,267 @@
+"""Calibration: how a quantizer's scale starts from the data, and when it stops following it.
+
+    UNFITTED --- a pass in evaluation mode ---> PROVISIONAL
+        |                                            |
+        +------ a pass in training mode ------> SETTLED
+
+Evaluation uses a provisional scale as it is. Training fits it again, since BatchNorm and dropout
+give other activations there. Only the optimizer changes a settled scale.
+
+A pass is one call of the outermost module, and a scale is fitted to all the finite values that
+reach it in the pass. A pass on a blank input, such as zeros, leaves nothing behind.
+"""
+
+import inspect
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from enum import IntEnum
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
+
+from qnet.errors import ArgumentError
+from qnet.nn.quantizers.base import Quantizer
+
+_NEEDS_A_BATCH = (
+    "a quantizer fits its scale to its first batch. Call the model once before you compile or "
+    "capture it: on real data, and in the same mode, training or evaluation"
+)
+
+
+class Stage(IntEnum):
+    """How far a quantizer's calibration has come."""
+
+    UNFITTED = 0
+    PROVISIONAL = 1
+    SETTLED = 2
+
+
+class Calibrated(Quantizer):
+    """A quantizer with one tensor that is fitted to the data, such as a step or a threshold.
+
+    A subclass defines `fitted`, `summarise`, `fit` and `quantize`.
+
+    Args:
+        levels: The lowest and the highest level. State saved for other levels is fitted anew.
+        initial: The value that fills `fitted` before any data.
+    """
+
+    # 0 until settled, then -1 if the levels are signed and +1 if not. It is a buffer so that
+    # AveragedModel, which copies nothing but parameters and buffers, carries it over.
+    settled_sign: Tensor
+
+    def __init__(self, levels: tuple[int, int], initial: float = 0.0) -> None:
+        super().__init__()
+        self.levels, self.stage = levels, Stage.UNFITTED
+        self.register_buffer("settled_sign", torch.zeros(()), persistent=False)
+        self._initial = initial
+        self._last_fit: Tensor | None = None
+        self._pass: _Pass | None = None  # the one that it was fitted in, which may still be running
+        self._summaries: list[Tensor] = []
+
+    @property
+    def fitted(self) -> Tensor:
+        """The parameter or buffer that calibration writes."""
+        raise NotImplementedError
+
+    def summarise(self, x: Tensor) -> Tensor:
+        """What `fit` needs of one input's finite values. Summaries are concatenated."""
+        raise NotImplementedError
+
+    def fit(self, summary: Tensor) -> Tensor:
+        """The value for `fitted`. It may call `use_signed_levels`."""
+        raise NotImplementedError
+
+    def quantize(self, x: Tensor) -> Tensor:
+        """`forward`, with the scale as it is."""
+        raise NotImplementedError
+
+    def use_signed_levels(self, signed: bool) -> None:
+        """Switch between signed and unsigned levels, if this quantizer leaves that to the data."""
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether the scale is settled. Asking does not wait for the GPU."""
+        return self.stage == Stage.SETTLED
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.stage < (Stage.SETTLED if self.training else Stage.PROVISIONAL) or (
+            self._pass is not None and not torch.compiler.is_compiling()
+        ):
+            return self._observe(x)
+        return self.quantize(x)
+
+    @torch.compiler.disable(reason=_NEEDS_A_BATCH)  # type: ignore[untyped-decorator]
+    def _observe(self, x: Tensor) -> Tensor:
+        """Quantize `x`, after fitting the scale to it if the life cycle says so."""
+        goal = Stage.SETTLED if self.training else Stage.PROVISIONAL
+        if x.is_meta or not x.numel():
+            return self.quantize(x)
+        if self._pass is None or self._pass is not _running_pass():
+            self._pass, self._summaries = None, []
+            if self.stage >= goal or self._adopt_written_scale(x, goal):
+                return self.quantize(x)
+
+        running = _running_pass() or _begin_pass(x)
+        if not x.isfinite().any():
+            running.is_real = False  # Later layers would see what a quantizer makes of NaN.
+            return self.quantize(x)
+        summaries = [*self._summaries, self.summarise(x.detach().float())]
+        levels, before = self.levels, self.fitted.detach().clone()
+        self._write(self.fit(torch.cat(summaries)))
+        y = self.quantize(x)
+        if running.is_real:
+            self._pass, self._summaries = running, summaries
+            self.enter(goal)
+        else:
+            self.levels = levels
+            self._write(before)
+        if self.training and self.fitted.requires_grad:
+            _share_before_the_next_pass()
+        return y
+
+    def _write(self, value: Tensor | float) -> None:
+        """Through `.data`, since an earlier call in this pass may have saved it for backward."""
+        self.fitted.data.copy_(torch.as_tensor(value))
+
+    def _adopt_written_scale(self, x: Tensor, goal: Stage) -> bool:
+        """Keep a scale that came from outside, as from an average, if its stage is enough."""
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise ArgumentError(_NEEDS_A_BATCH)
+        if (stage := self.reached_stage()) < goal:
+            return False
+        if self.stage == Stage.UNFITTED and not self.settled_sign and x.isfinite().any():
+            self.fit(self.summarise(x.detach().float()))  # Only to choose the levels.
+        self.enter(stage)
+        return True
+
+    def reached_stage(self) -> Stage:
+        """`stage`, or the next one if an optimizer or an average has written the scale since."""
+        if self.stage == Stage.SETTLED or self.fitted.is_meta:
+            return self.stage
+        if sign := self.settled_sign.item():
+            self.use_signed_levels(sign < 0)
+            return Stage.SETTLED
+        own = self._initial if self._last_fit is None else self._last_fit.to(self.fitted)
+        return Stage(self.stage + bool((self.fitted != own).any()))
+
+    def enter(self, stage: Stage) -> None:
+        """Declare the present scale to be of that stage."""
+        self.stage = stage
+        self._last_fit = self.fitted.detach().clone() if stage == Stage.PROVISIONAL else None
+        self.settled_sign.fill_(0 if stage < Stage.SETTLED else -1 if self.levels[0] < 0 else 1)
+
+    def reset(self) -> None:
+        """Forget the calibration."""
+        self._pass, self._summaries = None, []
+        self._write(self._initial)
+        self.enter(Stage.UNFITTED)
+
+    def get_extra_state(self) -> Tensor:
+        """The levels as (low, high) if settled, as (high, low) if provisional, or else (0, 0)."""
+        if self.reached_stage() == Stage.SETTLED:
+            return torch.tensor(self.levels)
+        return torch.tensor(self.levels[::-1] if self.stage == Stage.PROVISIONAL else (0, 0))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        first, second = state.tolist()
+        self._pass, self._summaries = None, []
+        if first == second:
+            self.enter(Stage.UNFITTED)
+        elif self.suits(state):
+            self.use_signed_levels(min(first, second) < 0)
+            self.enter(Stage.SETTLED if first < second else Stage.PROVISIONAL)
+        else:
+            self.reset()
+
+    def suits(self, state: Tensor) -> bool:
+        """Whether that extra state is of a scale that was fitted for levels that this one has."""
+        return tuple(sorted(state.tolist())) == self.levels
+
+
+@dataclass(eq=False)
+class _Pass:
+    is_real: bool
+
+
+_ONE_PASS: ContextVar[_Pass | None] = ContextVar("one_pass", default=None)
+
+
+@contextmanager
+def as_one_pass() -> Iterator[None]:
+    """Make the calls inside count as one pass on real data, so that scales suit them all."""
+    token = _ONE_PASS.set(_Pass(is_real=True))
+    try:
+        yield
+    finally:
+        _ONE_PASS.reset(token)
+
+
+def is_blank(inputs: Any) -> bool:
+    """Whether each tensor in `inputs` holds one value throughout, or is an image of one colour."""
+    tensors = [x for x in tree_leaves(inputs) if isinstance(x, Tensor) and x.numel() > 1]
+    return bool(tensors) and all(
+        (x == (x[:1, :, :1, :1] if x.dim() == 4 and x[0, 0].numel() > 1 else x.flatten()[0])).all()
+        for x in tensors
+    )
+
+
+# torch does not tell a module which call it is part of, and a layer has no link to its model. The
+# stack has both, so a pass is kept among the local variables of the outermost module's call.
+def _module_calls() -> list[MutableMapping[str, Any]]:
+    """The local variables of each running call of a module, from the outermost inwards."""
+    calls: list[MutableMapping[str, Any]] = []
+    frame: FrameType | None = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is nn.Module._call_impl.__code__:
+            calls.insert(0, frame.f_locals)
+        frame = frame.f_back
+    return calls
+
+
+def _running_pass() -> _Pass | None:
+    return _ONE_PASS.get() or next((call.get("qnet_pass") for call in _module_calls()), None)
+
+
+def _begin_pass(x: Tensor) -> _Pass:
+    call: Any = next(iter(_module_calls()), {"args": x, "kwargs": None})
+    call["qnet_pass"] = _Pass(is_real=not is_blank([call["args"], call["kwargs"]]))
+    return call["qnet_pass"]
+
+
+def _share_before_the_next_pass() -> None:
+    """DistributedDataParallel shares only gradients, so each rank would keep its own scales.
+
+    Unless it allows unused parameters, all its ranks run the same layers and get here together.
+    """
+    for wrapper in (call["self"] for call in _module_calls()):
+        if (
+            isinstance(wrapper, DistributedDataParallel)
+            and not wrapper.find_unused_parameters
+            and not any(isinstance(h, _ShareScales) for h in wrapper._forward_pre_hooks.values())
+        ):
+            _ShareScales(wrapper)
+
+
+class _ShareScales:
+    """A hook that gives every rank the first rank's scales, once."""
+
+    def __init__(self, wrapper: DistributedDataParallel) -> None:
+        self._handle = wrapper.register_forward_pre_hook(self)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, wrapper: Any, _: object) -> None:
+        if not wrapper.training:  # One rank may evaluate alone.
+            return
+        self._handle.remove()
+        for quantizer in (m for m in wrapper.modules() if isinstance(m, Calibrated)):
+            state = quantizer.get_extra_state().to(quantizer.fitted.device)
+            for tensor in (quantizer.fitted.data, state):
+                torch.distributed.broadcast(tensor, group=wrapper.process_group, group_src=0)
+            quantizer.set_extra_state(state)
