@@ -7,11 +7,13 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 
 from qnet.config import Config, load_config
+from qnet.data.division import Division
 from qnet.errors import FormatError, QNetError, QNetWarning, TrainingError
 from qnet.files import PathLike, read_bytes, write_bytes
 from qnet.graph.file import is_params
@@ -20,7 +22,7 @@ from qnet.models import build_model
 from qnet.plugins import Modules
 from qnet.text import listing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Checkpoint:
     training: dict[str, Any] = field(default_factory=dict)  # the trainer's own state
     tensor_shape: tuple[int, ...] | None = None  # of those tensors
     own_module: str | None = None  # the class of a model that was passed to `qnet.fit`
+    division: Division | None = None  # the run's images, which format 1 did not record
+    first_version: int = FORMAT_VERSION  # the format in which the run began
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -53,6 +57,8 @@ class Checkpoint:
             "training": _on_the_cpu(self.training),
             "tensor_shape": self.tensor_shape,
             "own_module": self.own_module,
+            "division": self.division and _as_tensors(self.division.state_dict()),
+            "first_version": self.first_version,
         }
         buffer = io.BytesIO()
         torch.save(content, buffer)
@@ -81,6 +87,7 @@ class Checkpoint:
                 "Upgrade qnet"
             )
         try:
+            content = _migrated(content) if version == 1 else content
             return cls(
                 load_config(dict(content["config"]), needs_data=False),
                 tuple(content["classes"]),
@@ -89,6 +96,8 @@ class Checkpoint:
                 dict(content["training"]),
                 content["tensor_shape"],
                 content["own_module"],
+                content["division"] and Division.from_state_dict(content["division"]),
+                content["first_version"],
             )
         except (KeyError, TypeError, ValueError, QNetError) as error:
             raise FormatError(f"{path} is an incomplete checkpoint: {error}") from None
@@ -106,6 +115,16 @@ class Checkpoint:
         except RuntimeError as error:
             raise FormatError(f"the checkpoint's weights do not fit its config: {error}") from None
         return model.eval()
+
+
+def _migrated(content: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint of format 1 in the present format."""
+    preprocess = content["preprocess"] and content["preprocess"] | {"top_byte": True}
+    return content | {"preprocess": preprocess, "division": None, "first_version": 1}
+
+
+def _as_tensors(values: Any) -> Any:
+    return tree_map_only(np.ndarray, lambda array: torch.from_numpy(array.copy()), values)
 
 
 def _on_the_cpu(values: Any) -> Any:

@@ -95,11 +95,13 @@ def photo(label, seed, size=(16, 16)):
 
 
 def write_photos(folder, classes=("red", "green", "blue"), count=10, size=(16, 16)):
+    """Folders of different names get different pictures."""
     for name in classes:
         (folder / name).mkdir(parents=True, exist_ok=True)
         for number in range(count):
             label = ("red", "green", "blue").index(name)
-            photo(label, number, size).save(folder / name / f"{number}.jpg")
+            seed = [number, *os.fsencode(folder.name)]
+            photo(label, seed, size).save(folder / name / f"{number}.jpg")
     return folder
 
 

@@ -12,7 +12,7 @@ from qnet.errors import FormatError, QNetWarning, TrainingError
 
 def test_a_checkpoint_is_plain_data_that_rebuilds_its_model(digits_run):
     content = torch.load(digits_run.dir / "last.pt", weights_only=True)
-    assert (content["format_version"], content["classes"]) == (1, list("0123456789"))
+    assert (content["format_version"], content["classes"]) == (2, list("0123456789"))
     assert content["config"]["data"]["path"] == "digits"
     x = torch.randn(3, 1, 8, 8)
     torch.testing.assert_close(

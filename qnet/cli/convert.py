@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -30,10 +30,12 @@ def run(
     import numpy as np
 
     from qnet.checkpoint import Checkpoint
+    from qnet.cli.held_out import held_out
     from qnet.convert import export
     from qnet.convert.bmxnet import is_params, read_bmxnet
     from qnet.convert.bmxnet.interface import describe_input, read_labels
     from qnet.convert.exporting import check_output
+    from qnet.data import open_dataset
     from qnet.plugins import import_modules
 
     check_output(output)
@@ -47,4 +49,11 @@ def run(
         model = checkpoint.model(import_modules(imports or ()))
         preprocess, classes = checkpoint.preprocess, checkpoint.classes
         shape = checkpoint.input_shape
-    print(export(model, np.zeros((1, *shape), np.float32), output, preprocess, classes, data))
+    samples: Any = data
+    remark = ""
+    if data is not None and preprocess is not None and not is_params(source):
+        dataset = open_dataset(data)
+        samples, _, remark = held_out(dataset.split_for(classes), dataset.evaluation_name, source)
+    print(export(model, np.zeros((1, *shape), np.float32), output, preprocess, classes, samples))
+    if remark:
+        print(remark)

@@ -41,6 +41,8 @@ def run(
     if is_leader():
         print(result.report)
         print("See the curves:", plain(_tensorboard_command(result.dir / "tensorboard")))
+        if result.verdict:
+            print(result.verdict)
 
 
 def _tensorboard_command(folder: Path) -> str:

@@ -1,6 +1,7 @@
 """Every config key, with its type, default and meaning. docs/config.md is generated from this."""
 
 import math
+from collections.abc import Collection
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -11,6 +12,9 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    PrivateAttr,
+    SerializerFunctionWrapHandler,
+    model_serializer,
     model_validator,
 )
 
@@ -26,6 +30,7 @@ Bits = Annotated[int, Field(ge=1, le=32)]
 Count = Annotated[int, Field(ge=0, le=_MAX_COUNT)]
 PositiveCount = Annotated[int, Field(ge=1, le=_MAX_COUNT)]
 Pixels = Annotated[int, Field(ge=0, le=_MAX_SIDE)]
+Side = Annotated[int, Field(ge=1, le=_MAX_SIDE)]
 Positive = Annotated[float, Field(gt=0, le=_MAX_FACTOR)]
 NotNegative = Annotated[float, Field(ge=0, le=_MAX_FACTOR)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -47,6 +52,17 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
     )
+    _unused: frozenset[str] = PrivateAttr(frozenset())
+
+    def without(self, keys: Collection[str]) -> Self:
+        """Return a copy in which these keys have their defaults, and are left out of any dump."""
+        section = self.model_copy(update={k: type(self).model_fields[k].default for k in keys})
+        section._unused = frozenset(keys)
+        return section
+
+    @model_serializer(mode="wrap")
+    def _leave_out_unused(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialize(self).items() if key not in self._unused}
 
     @model_validator(mode="before")
     @classmethod
@@ -128,9 +144,9 @@ class DataConfig(Section):
     """`folders`, `csv`, `cifar`, `idx`, `npz` or `recordio`, in place of detecting it."""
     classes: list[str] | Annotated[int, Field(ge=2, le=MAX_CLASSES)] | None = None
     """The class names in order, or their number, up to a million. By default those of the data."""
-    size: int | None = Field(default=None, ge=1, le=_MAX_SIDE)
-    """The side to which images are resized, up to 4,096. By default `model.init`'s, or else their
-    own, up to 224."""
+    size: Side | tuple[Side, Side] | None = None
+    """The input's side, or its `[height, width]`, up to 4,096. By default `model.init`'s, or else
+    the images' own, up to 224×224 pixels."""
     per_class: PositiveCount | None = None
     """Train on only the first so many images of each class."""
     holdout: Count = 0

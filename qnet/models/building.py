@@ -1,6 +1,9 @@
 """The model that a config describes."""
 
 import inspect
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
@@ -40,28 +43,70 @@ def build_model(
 ) -> nn.Module:
     """Build it with new weights. The user's code is taken from `modules`, and never imported."""
     modules = modules or {}
-    options = _resolved({key: getattr(config, key) for key in vars(Precision())}, modules)
-    rules = {
-        pattern: _resolved(rule.model_dump(exclude_none=True), modules)
-        for pattern, rule in config.layers.items()
-    }
-    if len(input_shape) != 3 and config.factory is None:
+    if config.factory is not None:
+        model = call_factory(config, input_shape, num_classes, modules)
+        return model if q_layers(model) else quantize_by_config(model, config, modules)
+    if len(input_shape) != 3:
         raise ConfigError(f"a ResNet takes images, not samples of shape {input_shape}")
-    channels, size = input_shape[0], input_shape[-1]
-    by_size = "cifar" if size <= _LARGEST_SMALL_IMAGE else "imagenet"
-    try:
-        if config.factory is not None:
-            model = _call_factory(config, modules, in_channels=channels, num_classes=num_classes)
-            return _quantized(model, Precision(**options), rules)
-        stem = by_size if config.stem == "auto" else config.stem
+    is_small = math.prod(input_shape[1:]) <= _LARGEST_SMALL_IMAGE**2
+    stem = config.stem if config.stem != "auto" else "cifar" if is_small else "imagenet"
+    options, rules = _precisions(config, modules)
+    options |= {"width": config.width, "in_channels": input_shape[0], "layers": rules}
+    with _explaining(config, modules):
         if config.width > 2:
             _check_size(config)
-        shape: dict[str, Any] = {"width": config.width, "in_channels": channels, "layers": rules}
-        return resnet(config.depth, num_classes, stem, config.block, **shape | options)
+        return resnet(config.depth, num_classes, stem, config.block, **options)
+
+
+def call_factory(
+    config: ModelConfig, input_shape: tuple[int, ...], num_classes: int, modules: Modules
+) -> nn.Module:
+    """Return the model as `model.factory` builds it."""
+    factory = resolve(str(config.factory), modules)
+    facts = {"in_channels": input_shape[0], "num_classes": num_classes}
+    with _explaining(config, modules):
+        try:
+            parameters = inspect.signature(factory).parameters
+            takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+            wanted = {*parameters, *(["num_classes"] if takes_any else [])}
+            model = factory(**{k: v for k, v in facts.items() if k in wanted} | config.args)
+        except TypeError as error:
+            raise ArgumentError(f"cannot call {config.factory}: {error}") from error
+        if not isinstance(model, nn.Module):
+            raise ArgumentError(f"{config.factory} returned {type(model).__name__}, not a module")
+    return model
+
+
+def q_layers(model: nn.Module) -> list[QLayer]:
+    """Return the model's Q layers. A factory that builds any has chosen its own bits."""
+    return [module for module in model.modules() if isinstance(module, QLayer)]
+
+
+def quantize_by_config(model: nn.Module, config: ModelConfig, modules: Modules) -> nn.Module:
+    """Give a factory's float model the config's bits, in place."""
+    options, rules = _precisions(config, modules)
+    with _explaining(config, modules):
+        quantize_in_place(model, Precision(**options), rules)
+    return model
+
+
+@contextmanager
+def _explaining(config: ModelConfig, modules: Modules) -> Iterator[None]:
+    try:
+        yield
     except ArgumentError as error:
         absent = " ".join(f"--import {s}" for s in config.imports if module_name(s) not in modules)
         advice = f" It was trained with the user's own code; if you trust that, pass {absent}"
         raise ConfigError(f"model: {error}{advice if absent else ''}") from None
+
+
+def _precisions(config: ModelConfig, modules: Modules) -> tuple[dict[str, Any], Rules]:
+    """Return the default bits and methods, and the rules for single layers."""
+    options = _resolved({key: getattr(config, key) for key in vars(Precision())}, modules)
+    return options, {
+        pattern: _resolved(rule.model_dump(exclude_none=True), modules)
+        for pattern, rule in config.layers.items()
+    }
 
 
 def _check_size(config: ModelConfig) -> None:
@@ -83,26 +128,3 @@ def _resolved(options: dict[str, Any], modules: Modules) -> dict[str, Any]:
         if is_reference(name := (options.get(key) or {}).get("name")):
             options[key] = options[key] | {"name": resolve(str(name), modules)}
     return options
-
-
-def _call_factory(config: ModelConfig, modules: Modules, **facts: int) -> nn.Module:
-    factory = resolve(str(config.factory), modules)
-    try:
-        parameters = inspect.signature(factory).parameters
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        wanted = {*parameters, *(["num_classes"] if takes_any else [])}
-        model = factory(**{k: v for k, v in facts.items() if k in wanted} | config.args)
-    except TypeError as error:
-        raise ArgumentError(f"cannot call {config.factory}: {error}") from error
-    if not isinstance(model, nn.Module):
-        raise ArgumentError(f"{config.factory} returned {type(model).__name__}, not a module")
-    return model
-
-
-def _quantized(model: nn.Module, default: Precision, rules: Rules) -> nn.Module:
-    """A factory that builds Q layers has chosen its own bits. A float model gets the config's."""
-    if not any(isinstance(module, QLayer) for module in model.modules()):
-        quantize_in_place(model, default, rules)
-    elif rules:
-        raise ArgumentError("`layers` does not apply to a factory that builds its own Q layers")
-    return model

@@ -38,7 +38,8 @@ class Board:
         if self._writer is None:
             return
         with self._guarded():
-            columns, values, _success = hparams(dict(_cells(config)), dict.fromkeys(_METRICS))
+            columns, _, _ = hparams(dict(_cells(Config())), dict.fromkeys(_METRICS))
+            _, values, _ = hparams(dict(_cells(config)), dict.fromkeys(_METRICS))
             for summary in (columns, values):
                 self._writer.file_writer.add_summary(summary)
             self._writer.flush()

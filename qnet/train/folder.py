@@ -1,4 +1,4 @@
-"""The run folder: where each file goes, and never over an earlier run."""
+"""The run folder: where each file goes, never over an earlier run, and which run to resume."""
 
 import errno
 import fcntl
@@ -6,12 +6,18 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
-from qnet.errors import ConfigError, FileError, MissingFileError
+from qnet.config import Config, dump_config, load_config
+from qnet.data.fingerprints import TRAINED_ON
+from qnet.errors import ConfigError, FileError, MissingFileError, QNetError
 from qnet.files import PathLike, expanded, read_bytes, remove_leftovers, write_bytes
+from qnet.text import listing, plain
+from qnet.train.settings import DATA_PLACES, as_written, changes, check_changes, forbidden
 
 _HEADING = b"# The resolved config of this run. Continue it with: qnet train THIS_FILE --resume\n"
+_UNTIL = b"# Until "
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,15 @@ class RunFolder:
     def metrics(self) -> Path:
         return self.path / "metrics.json"
 
+    @property
+    def trained_on(self) -> Path:
+        return self.path / TRAINED_ON
+
+    @property
+    def damaged(self) -> Path:
+        """The message about the latest damaged image that stopped the run."""
+        return self.path / "damaged.txt"
+
     def stage(self, name: str) -> "RunFolder":
         return RunFolder(self.path / "stages" / name)
 
@@ -53,24 +68,94 @@ class RunFolder:
     def has_own_config(self) -> bool:
         return self.config.is_file() and read_bytes(self.config, len(_HEADING)) == _HEADING
 
-    def write_config(self, text: str) -> None:
-        write_bytes(self.config, _HEADING + text.encode())
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run has reported on its latest checkpoint."""
+        if not self.metrics.is_file() or not self.last.is_file():
+            return False
+        return self.metrics.stat().st_mtime >= self.last.stat().st_mtime
+
+    def changes_in(self, config: Config) -> dict[str, tuple[object, object]] | None:
+        """Return how a config differs from the run's, or None if that cannot be read."""
+        try:
+            recorded = load_config(self.config, needs_data=False)
+        except QNetError:
+            return None
+        return changes(as_written(recorded), config)
+
+    def write_config(self, config: Config, when: str | None) -> None:
+        """Write the config. After resuming at `when`, comments keep the values until then."""
+        notes: list[bytes] = []
+        if when is not None and self.has_own_config:
+            notes = [n for n in read_bytes(self.config).splitlines(True) if n.startswith(_UNTIL)]
+            for key, (old, _) in (self.changes_in(config) or {}).items():
+                notes.append(_UNTIL + f"{when}, {plain(f'{key} was {old!r}')}\n".encode())
+        elif self.config.exists() and not self.has_own_config:
+            set_aside(self.config)
+        write_bytes(self.config, _HEADING + b"".join(notes) + dump_config(config).encode())
+
+
+def set_aside(file: Path) -> Path:
+    """Rename a file that must not be lost, as `model.qnet` to `model.earlier-1.qnet`."""
+    names = (file.with_suffix(f".earlier-{number}{file.suffix}") for number in count(1))
+    return file.rename(next(name for name in names if not name.exists()))
 
 
 def choose_folder(chosen: str | None, name: str, resume: bool) -> RunFolder:
-    """Without a choice: the next of `runs/NAME`, `NAME-2`, ..., or to resume the latest."""
-    folder = RunFolder(_numbered(name, not resume) if chosen is None else expanded(chosen))
-    has_results = any(file.exists() for file in (folder.best, folder.model, folder.metrics))
+    """Return the chosen folder if it suits, or else the next of `runs/NAME`, `NAME-2`, ..."""
+    if chosen is None:
+        number = max(_named(name), default=0) + 1
+        return RunFolder(Path("runs", name if number == 1 else f"{name}-{number}"))
+    folder = RunFolder(expanded(chosen))
+    results = folder.best, folder.model, folder.metrics
     if resume:
         if not folder.has_checkpoint and (folder.model.exists() or not folder.has_own_config):
-            raise MissingFileError(f"there is nothing to resume: {folder.last} does not exist")
-    elif folder.has_checkpoint or has_results:
+            raise _nothing_to_resume(f"{folder.last} does not exist")
+    elif folder.has_checkpoint or any(file.exists() for file in results):
         raise ConfigError(
             f"{chosen} holds a run already. Continue it with --resume, or choose another run.dir"
         )
-    elif folder.config.exists() and not folder.has_own_config:
-        raise ConfigError(f"a run would replace {folder.config}. Choose another run.dir")
+    elif not folder.has_own_config:
+        for file in (folder.config, folder.trained_on, folder.damaged):
+            if file.exists():
+                raise ConfigError(f"a run would replace {file}. Choose another run.dir")
     return folder
+
+
+def runs_to_resume(name: str, config: Config) -> list[RunFolder]:
+    """Return the runs under `runs/` that a command may mean, the likeliest first.
+
+    They are those of its name from which it changes the fewest settings. They can differ from
+    each other only in their data, which is left for the caller to compare.
+    """
+    folders = [folder for _, folder in sorted(_named(name).items(), reverse=True)]
+    every = {f: found for f in folders if (found := f.changes_in(config)) is not None}
+    if not every:
+        raise _nothing_to_resume(f"no run named {name} has begun under {Path('runs').absolute()}")
+    allowed = {folder: found for folder, found in every.items() if not forbidden(found)}
+    if not allowed:
+        nearest = min(every, key=lambda folder: len(forbidden(every[folder])))
+        check_changes(every[nearest], nearest.path)
+    nearest_runs = [
+        folder
+        for folder, found in allowed.items()
+        if not any(other.keys() < found.keys() for other in allowed.values())
+    ]
+    first, *others = (
+        {key: values for key, values in allowed[folder].items() if key not in DATA_PLACES}
+        for folder in nearest_runs
+    )
+    if any(other != first for other in others):
+        names = listing([str(folder.path) for folder in nearest_runs], 5)
+        raise ConfigError(f"--resume could mean any of {names}. Choose one with run.dir=")
+    # Without changes, a finished run has nothing left to do.
+    return sorted(nearest_runs, key=lambda folder: not first and folder.is_finished)
+
+
+def _nothing_to_resume(reason: str) -> MissingFileError:
+    return MissingFileError(
+        f"there is nothing to resume: {reason}. To begin the run, leave out --resume"
+    )
 
 
 @contextmanager
@@ -111,9 +196,8 @@ def folder_of(config: PathLike) -> RunFolder | None:
     return folder if Path(config).name == folder.config.name and folder.has_own_config else None
 
 
-def _numbered(name: str, is_new: bool) -> Path:
-    matches = (
-        re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", p.name) for p in Path("runs").glob("*")
-    )
-    number = max((int(match[1] or 1) for match in matches if match), default=0) + is_new
-    return Path("runs", name if number <= 1 else f"{name}-{number}")
+def _named(name: str) -> dict[int, RunFolder]:
+    """Return the folders `runs/NAME`, `runs/NAME-2`, ... by their numbers."""
+    pattern = re.compile(rf"{re.escape(name)}(?:-(\d+))?")
+    matches = ((pattern.fullmatch(path.name), path) for path in Path("runs").glob("*"))
+    return {int(match[1] or 1): RunFolder(path) for match, path in matches if match}

@@ -29,6 +29,7 @@ _SHOWN = {
     "val/top5": "top-5 {:.2f}%",
     "test/top1": "test {:.2f}%",
     "test/top5": "top-5 {:.2f}%",
+    "seen/top1": "on seen images {:.2f}%",
 }
 
 

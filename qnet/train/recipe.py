@@ -9,26 +9,50 @@ from typing import Any
 import torch
 from torch import nn
 
-from qnet.checkpoint import Checkpoint
+from qnet.checkpoint import FORMAT_VERSION, Checkpoint
 from qnet.config import Config, load_config, stage_configs
+from qnet.data.division import AnotherRunError
 from qnet.errors import ArgumentError, ConfigError
-from qnet.models.building import build_model, user_sources
+from qnet.models.building import (
+    build_model,
+    call_factory,
+    q_layers,
+    quantize_by_config,
+    user_sources,
+)
 from qnet.nn.diagnostics import warn_about_constant_signs
 from qnet.nn.summary import summarise
 from qnet.ops.backend import describe_backend
 from qnet.plugins import import_modules
+from qnet.text import listing
 from qnet.train.distillation import Teacher
 from qnet.train.folder import RunFolder
 from qnet.train.loop import Trainer
 from qnet.train.placement import check_model
 from qnet.train.pretrained import Source, adopt, open_source
 from qnet.train.ranks import Ranks
+from qnet.train.settings import (
+    RESNET_KEYS,
+    as_written,
+    changes,
+    check_changes,
+    chosen_model_keys,
+    set_but_unused,
+    unused_bits,
+    unused_data_keys,
+    without,
+)
 from qnet.train.state import Progress
-from qnet.train.task import load_task
+from qnet.train.task import History, load_task
 
 
 class Recipe:
-    """A config without `stages` is a recipe of one stage. The last stage uses the run's folder."""
+    """A config without `stages` is a recipe of one stage. The last stage uses the run's folder.
+
+    Attributes:
+        config: The whole config as the run records it, without the keys that play no part.
+        stages: Likewise the config of each stage that is still to run.
+    """
 
     def __init__(
         self,
@@ -47,26 +71,41 @@ class Recipe:
         first, self._resumed = saved.popitem() if saved else (self._names[0], None)
         self.earlier_seconds = sum(Progress.of(done).train_seconds for done in saved.values())
 
-        self.start, inherited = None, None
-        stem: str | None = None
-        if self._resumed is not None:
-            inherited, stem = self._resumed.preprocess, self._resumed.config.model.stem
-        elif config.model.init:
+        given, self.start = config, None
+        if self._resumed is None and config.model.init:
             self.start = open_source(config.model.init)
-            inherited, stem = self.start.preprocess, self.start.stem
+        stem = self._resumed.config.model.stem if self._resumed else self.start and self.start.stem
         if stem and config.model.init and config.model.stem == "auto":
             config = load_config(config, [f"model.stem={stem}"], needs_data=False)
         every = stage_configs(config)
         self.stages = {name: every[name] for name in self._names[self._names.index(first) :]}
-        if model is not None and any(stage.model != config.model for stage in self.stages.values()):
+        if model is not None and any(
+            stage.model.model_dump() != config.model.model_dump() for stage in self.stages.values()
+        ):
             raise ConfigError("a stage cannot change `model` when qnet.fit is given a model")
-        self.task = load_task(config.data, inherited, train_data, val_data)
+        if resumed and self._resumed:
+            _check_resumable(self._resumed, self.stages[first], model, resumed)
+
+        history = _history(self.start, self._resumed, resumed, ranks)
+        self.task = load_task(config.data, history, train_data, val_data, ranks.from_leader)
         self.modules = import_modules(
             s for stage in every.values() for s in user_sources(stage.model)
         )
+        self._first_version = self._resumed.first_version if self._resumed else FORMAT_VERSION
 
         # A mistake in a late stage shows now, not after the earlier ones have trained.
-        self.models = {name: self._build(stage) for name, stage in self.stages.items()}
+        self.models, unused = dict[str, nn.Module](), dict[str, set[str]]()
+        for name, stage in self.stages.items():
+            chosen = chosen_model_keys(given, name, self._resumed)
+            self.models[name], unused[name] = self._build(stage, chosen)
+        data_keys = unused_data_keys(config.data, train_data, val_data, self.task.preprocess)
+        self.stages = {n: without(s, unused[n], data_keys) for n, s in self.stages.items()}
+        is_one_model = all(stage.model.factory == config.model.factory for stage in every.values())
+        model_keys = set.intersection(*unused.values()) if is_one_model else set()
+        self.config = without(given, model_keys, data_keys)
+        if ignored := set_but_unused(given, self.config):
+            ranks.say(f"Not used by this run, and not recorded: {listing(ignored)}")
+
         self.teachers = {name: self._outside_teacher(name) for name in self.stages}
         self._parents = {b: a for a, b in pairwise(self.stages) if self.stages[b].model.inherit}
         for name, parent in self._parents.items():
@@ -109,6 +148,8 @@ class Recipe:
             weights={},
             tensor_shape=None if task.preprocess else task.input_shape,
             own_module=None if self._own_model is None else type(model).__name__,
+            division=task.division,
+            first_version=self._first_version,
         )
         return Trainer(blank, model, task, self.ranks, teacher)
 
@@ -125,17 +166,27 @@ class Recipe:
         begun = (n for n in self._names if self.ranks.from_leader(self._folder(run, n).last.exists))
         return {name: self._last(run, name) for name in begun}
 
-    def _build(self, config: Config) -> nn.Module:
+    def _build(self, config: Config, chosen: set[str]) -> tuple[nn.Module, set[str]]:
+        """Return a stage's model, and the keys of `model` that play no part in it."""
         torch.manual_seed(config.run.seed)
-        model, task = self._own_model, self.task
-        if model is None:
-            model = build_model(config.model, task.input_shape, len(task.classes), self.modules)
-        if self._own_model is not None or config.model.factory:
-            check_model(model, task)
-        return model
+        settings, task = config.model, self.task
+        arguments = settings, task.input_shape, len(task.classes), self.modules
+        if self._own_model is not None:
+            model = self._own_model
+            unused = {*RESNET_KEYS, "factory", "args"} | unused_bits(settings, chosen, model)
+        elif settings.factory is None:
+            if "args" in chosen and settings.args:
+                raise ConfigError("model.args are the arguments of model.factory, which is not set")
+            return build_model(*arguments), set()
+        elif q_layers(model := call_factory(*arguments)):
+            unused = {*RESNET_KEYS} | unused_bits(settings, chosen, model)
+        else:
+            model, unused = quantize_by_config(model, settings, self.modules), {*RESNET_KEYS}
+        check_model(model, task)
+        return model, unused
 
     def _check_inheritance(self, name: str, parent: str) -> None:
-        if self.stages[name].model == self.stages[parent].model:
+        if self.stages[name].model.model_dump() == self.stages[parent].model.model_dump():
             return
         untrained = Source(parent, self.models[parent].state_dict(), None)
         try:
@@ -155,3 +206,31 @@ class Recipe:
                 f"stage {name} cannot learn from {distill.teacher}, which is not earlier"
             )
         return Teacher(open_source(distill.teacher), distill, self.task, self.modules)
+
+
+def _check_resumable(
+    checkpoint: Checkpoint, config: Config, model: nn.Module | None, folder: RunFolder
+) -> None:
+    check_changes(changes(as_written(checkpoint.config), config), folder.path)
+    if "optimizers" not in checkpoint.training:
+        raise ConfigError("cannot resume from a checkpoint without the optimizers' state")
+    if (model is None) != (checkpoint.own_module is None):
+        own = f"your own {checkpoint.own_module}, which qnet.fit must be given again"
+        raise AnotherRunError(
+            f"cannot resume with another model: {folder.path} trains "
+            + (own if model is None else "the config's model")
+        )
+    for name, weight in () if model is None else model.named_parameters():
+        is_layer = name.endswith("weight") and not nn.parameter.is_lazy(weight)
+        if is_layer and getattr(checkpoint.weights.get(name), "shape", None) != weight.shape:
+            raise AnotherRunError(
+                f"cannot resume with another model: {folder.path} has no {name} of that shape"
+            )
+
+
+def _history(
+    start: Source | None, resumed: Checkpoint | None, folder: RunFolder | None, ranks: Ranks
+) -> History:
+    if resumed is not None and folder is not None:
+        return History(resumed.preprocess, resumed, True, ranks.from_leader(folder.damaged.exists))
+    return History() if start is None else History(start.preprocess, start.checkpoint)

@@ -11,7 +11,7 @@ from qnet.checkpoint import Checkpoint
 from qnet.errors import ConfigError
 from qnet.train.optimizers import Optimizers
 from qnet.train.ranks import Ranks
-from qnet.train.state import Progress, check_resumable, random_state, set_random_state
+from qnet.train.state import Progress, random_state, set_random_state
 from qnet.train.task import Task
 
 
@@ -42,7 +42,7 @@ class Saver:
         self._saved_at = time.monotonic()
 
     def restore(self, checkpoint: Checkpoint) -> Progress:
-        check_resumable(checkpoint, self._blank.config, self._task)
+        """Load the state of a run, and return how far it had come."""
         try:
             self._model.load_state_dict(checkpoint.weights)
         except RuntimeError as error:
@@ -50,7 +50,12 @@ class Saver:
         self._optimizers.load_state_dict(checkpoint.training)
         if self._ranks.rank < len(draws := checkpoint.training["random"]):
             set_random_state(draws[self._ranks.rank], self._ranks.device)
-        return Progress.of(checkpoint)
+        progress = Progress.of(checkpoint)
+        # With damaged images removed or mended, an epoch can have a step more or less.
+        counts = checkpoint.training["images"], len(self._task.train)
+        then, now = (max(1, count // self._blank.config.train.batch_size) for count in counts)
+        progress.step = progress.epoch * now + min(progress.step - progress.epoch * then, now)
+        return progress
 
     def _write(self, path: Path, training: dict[str, object]) -> None:
         checkpoint = replace(self._blank, weights=self._model.state_dict(), training=training)

@@ -1,27 +1,15 @@
-"""What a checkpoint holds besides weights, and what must be the same to resume from it."""
+"""What a checkpoint holds besides weights."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qnet.checkpoint import Checkpoint
-from qnet.config import Config
-from qnet.errors import ConfigError
 from qnet.train.meter import Tally
-from qnet.train.task import Task
-
-_FREE_TO_CHANGE = (
-    *("run.dir", "run.device", "run.backend", "memory.*", "optimizer.*lr", "stages.*"),
-    *("data.path", "data.val_path", "data.format", "data.skip_corrupt"),
-    *("data.workers", "data.cache"),
-    *("train.epochs", "train.accumulate", "train.clip_norm", "train.precision"),
-    *("train.eval_every", "train.log_every", "train.checkpoint_minutes", "train.cuda_graph"),
-)
 
 
 @dataclass
@@ -53,33 +41,6 @@ def set_random_state(state: Mapping[str, Tensor], device: torch.device) -> None:
     torch.set_rng_state(state["cpu"])
     if device.type == "cuda" and "cuda" in state:
         torch.cuda.set_rng_state(state["cuda"], device)
-
-
-def check_resumable(checkpoint: Checkpoint, config: Config, task: Task) -> None:
-    then, now = (dict(flattened(c.model_dump(mode="json"))) for c in (checkpoint.config, config))
-    changes = [
-        f"{key} was {then.get(key)!r} and is {now.get(key)!r}"
-        for key in then | now
-        if then.get(key) != now.get(key) and not any(fnmatchcase(key, p) for p in _FREE_TO_CHANGE)
-    ]
-    if changes:
-        raise ConfigError(
-            f"cannot resume with other settings: {'; '.join(changes)}. Resume with the run's own "
-            "config.yaml, or start a new run from its weights with model.init"
-        )
-    if "optimizers" not in checkpoint.training:
-        raise ConfigError("cannot resume from a checkpoint without the optimizers' state")
-    facts = {
-        "number of training images": (checkpoint.training["images"], len(task.train)),
-        "classes": (checkpoint.classes, task.classes),
-        "shape": (checkpoint.input_shape, task.input_shape),
-    }
-    if changed := [name for name, (old, new) in facts.items() if old != new]:
-        raise ConfigError(
-            f"cannot resume on other data: the {' and '.join(changed)} changed. Put back what was "
-            "removed (data.skip_corrupt=true passes over a corrupt or empty file), or start a new "
-            "run from these weights with model.init"
-        )
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -36,7 +36,7 @@ def test_digits_reach_97_percent_packed(digits_run):
     assert min(metrics["top1"], metrics["packed_top1"]) >= 97
     assert metrics["train_seconds"] > 0
     files = {"config.yaml", "last.pt", "best.pt", "tensorboard", "model.qnet", "metrics.json"}
-    assert {path.name for path in digits_run.dir.iterdir()} == files
+    assert {path.name for path in digits_run.dir.iterdir()} == {*files, "trained_on.npy"}
 
 
 def test_every_binary_layer_learns(monkeypatch):
@@ -158,7 +158,8 @@ def test_synthetic_data_runs_to_the_end():
 def test_bmxnets_imagenet_settings_train_from_records(tmp_path, device, act_bits):
     """On a GPU at full size: ResNet-18, 224×224 and batches of 32."""
     for name, count in (("train", 192 if device == "cuda" else 32), ("val", 6)):
-        photos = (record(encoded(photo(n % 3, n, (90, 70))), n % 3 * 7) for n in range(count))
+        seeds = range(count, 2 * count)
+        photos = (record(encoded(photo(n % 3, n, (90, 70))), n % 3 * 7) for n in seeds)
         (tmp_path / f"{name}.rec").write_bytes(b"".join(photos))
     options = ["data.path=train.rec", "data.val_path=val.rec", f"model.act_bits={act_bits}"]
     options += [f"run.device={device}", "data.workers=2", "train.eval_every=99"]

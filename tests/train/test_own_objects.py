@@ -3,15 +3,21 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+import yaml
+from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import qnet
 from qnet.checkpoint import Checkpoint
-from qnet.data.objects import as_split
-from qnet.errors import ConversionError, FormatError
+from qnet.config import DataConfig
+from qnet.data.objects import read_user_data
+from qnet.errors import ConfigError, ConversionError, DataError, FormatError
 from qnet.nn import QConv2d
-from tests.helpers import photo
+from qnet.train.task import load_task
+from tests.helpers import photo, write_photos
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 CONFIG = {
@@ -67,13 +73,135 @@ def test_images_get_qnets_preprocessing_and_keep_their_class_names():
     assert qnet.load(result.dir / "model.qnet").predict(photo(2, 99))[0].label == "blue"
 
 
-class Remapped(list):
-    targets = (0, 1, 2)
+class Folder(Dataset):
+    """What torchvision's `ImageFolder` has and does."""
+
+    def __init__(self, root, transform=None, target_transform=None):
+        self.transform, self.target_transform, self.loader = transform, target_transform, Image.open
+        self.classes = sorted(path.name for path in root.iterdir())
+        self.samples = [(str(p), self.classes.index(p.parent.name)) for p in root.glob("*/*")]
+        self.targets = [target for _, target in self.samples]
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        path, target = self.samples[index]
+        sample = self.loader(path)
+        sample = sample if self.transform is None else self.transform(sample)
+        return sample, target if self.target_transform is None else self.target_transform(target)
 
 
-def test_listed_targets_are_used_only_if_the_items_bear_them_out():
-    items = Remapped((torch.ones(2), label) for label in (2, 1, 0))
-    assert as_split(Subset(items, [0, 1]), "data").labels.tolist() == [2, 1]
+def noisy(image):
+    return torch.tensor(np.asarray(image)).permute(2, 0, 1) + torch.rand(())
+
+
+def task_of(train_data, val_data=None):
+    return load_task(DataConfig(), None, train_data, val_data)
+
+
+def test_names_that_the_items_contradict_are_not_kept(tmp_path):
+    root = write_photos(tmp_path / "photos", count=3)
+    assert task_of(Subset(Folder(root, noisy), range(9))).classes == ("blue", "green", "red")
+    swapped, relabelled, one_changed = (Folder(root) for _ in range(3))
+    swapped.target_transform = [1, 0, 2].__getitem__
+    relabelled.samples = [(path, 2 - target) for path, target in relabelled.samples]
+    relabelled.targets = [target for _, target in relabelled.samples]
+    one_changed.targets[-1] -= 1
+    for data in (swapped, relabelled, one_changed, Subset(swapped, [8, 0, 4])):
+        found = read_user_data(data, "data")
+        assert (found.classes, found.split.labels.tolist()) == ((), [y for _, y in data])
+    validation = Folder(write_photos(tmp_path / "val", count=1))
+    assert task_of(swapped, validation).evaluation.labels.tolist() == validation.targets
+
+
+def test_a_name_that_is_listed_twice_stays_two_classes():
+    train, validation = (Photos((photo(n % 3, n), n % 3) for n in range(k, k + 6)) for k in (0, 6))
+    train.classes = validation.classes = ("crane", "tea", "crane")
+    task = task_of(train, validation)
+    assert task.classes == ("crane (0)", "tea", "crane (2)")
+    assert task.train.labels.tolist() == task.evaluation.labels.tolist() == [0, 1, 2] * 2
+
+
+def test_training_items_are_known_in_val_data_behind_any_transform(tmp_path):
+    root = write_photos(tmp_path / "photos", count=4)
+    with pytest.raises(DataError, match="all 12 val images are training images"):
+        task_of(Folder(root, noisy), Folder(root, lambda image: noisy(image) / 2))
+
+    class Random(TensorDataset):
+        def __getitem__(self, index):
+            return torch.randn(5), index % 2
+
+    for whole in (Folder(root, noisy), tensors(12), Random(torch.ones(12))):
+        task = task_of(Subset(whole, range(9)), Subset(whole, range(6, 12)))
+        assert (len(task.train), task.evaluation.images.keys.tolist()) == (9, [3, 4, 5])
+    assert len(task_of(Random(torch.ones(12)), Random(torch.ones(6))).evaluation) == 6
+
+
+def test_rows_of_a_few_values_repeat_without_being_copies():
+    x = torch.randint(2, (100, 3)).float()
+    task = task_of((x[:80], x[:80, 0].long()), (x[80:], x[80:, 0].long()))
+    assert (len(task.evaluation), task.evaluation_name) == (20, "val")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"weight_bits": 4},
+        {"act_quantizer": "lsq"},
+        {"pad_value": 1},
+        {"layers": {"*": {"bits": 8}}},
+    ],
+)
+def test_bits_that_a_model_does_not_have_are_refused(settings):
+    for model in (Net(), nn.Sequential(nn.Flatten(), nn.Linear(72, 3))):
+        with pytest.raises(ConfigError, match=rf"model\.{next(iter(settings))} .* as it is"):
+            qnet.fit(CONFIG | {"model": settings}, model, tensors(9))
+    with pytest.raises(ConfigError, match="as it is"):
+        qnet.fit(CONFIG | {"model": settings | {"factory": f"{__name__}:Net"}}, None, tensors(9))
+
+
+def test_a_runs_files_hold_only_the_settings_that_applied():
+    data, options = tensors(12), ["train.epochs=1", "data.path=unused", "model.act_bits=1"]
+    folder = qnet.fit(CONFIG, Net(), data, overrides=options).dir
+    written = yaml.safe_load((folder / "config.yaml").read_text())
+    assert written["model"] == {"act_bits": 1, "init": None, "inherit": True, "imports": []}
+    assert torch.load(folder / "last.pt")["config"]["model"] == written["model"]
+    assert "path" not in written["data"]
+    with pytest.raises(ConfigError, match="your own Net"):
+        qnet.fit(folder / "config.yaml", None, data, resume=True)
+    qnet.fit(folder / "config.yaml", Net(), data, overrides="train.epochs=2", resume=True)
+    assert "# Until step 1, train.epochs was 1\n" in (folder / "config.yaml").read_text()
+
+
+class Permuting(nn.Module):
+    """Its second convolution gets a channels-last input, whatever the batch's layout."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.out = nn.Conv2d(1, 4, 1, 2), nn.Linear(8, 2)
+        self.weight = nn.Parameter(torch.randn(8, 4, 1, 1))
+
+    def forward(self, x):
+        x = self.first(x).contiguous(memory_format=torch.channels_last)
+        return self.out(F.conv2d(x, self.weight, stride=2).mean((2, 3)))
+
+
+def test_a_users_narrow_strided_convolutions_never_reach_onednn():
+    """Its kernel for them corrupts the heap."""
+    model, is_enabled = Permuting(), []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is torch.ops.aten.convolution_backward.default:
+                is_enabled.append(torch.backends.mkldnn.enabled)
+            return op(*args, **kwargs or {})
+
+    data = torch.randn(20, 1, 32, 32), torch.arange(20) % 2
+    with Spy():
+        qnet.fit(CONFIG, model, data, overrides="train.epochs=1")
+    assert is_enabled == [False] * 4
+    assert torch.backends.mkldnn.enabled
 
 
 def test_an_unpackable_model_is_announced_and_the_callers_generator_is_left_alone(tmp_path):
@@ -97,6 +225,7 @@ def test_an_unpackable_model_is_announced_and_the_callers_generator_is_left_alon
             (torch.ones(9, 3, 5, 6), torch.arange(9) % 3),
             r"fails on inputs of shape \(3, 5, 6",
         ),
+        (Net(), [(torch.ones(3), 10**9)], "class number 1000000000"),
         (Net(), None, r"data\.path is required"),
     ],
 )

@@ -20,7 +20,7 @@ from qnet.nn import QLinear
 from qnet.train.distillation import Teacher
 from qnet.train.flips import FlipCounter
 from qnet.train.pretrained import Source, adopt, open_source
-from qnet.train.task import load_task
+from qnet.train.task import History, load_task
 from tests.helpers import SHALLOW, run_python, scrambled, start_qnet, write_cifar
 
 DIGITS = tuple("0123456789")
@@ -174,9 +174,8 @@ def test_a_mistake_in_any_stage_shows_before_training(tmp_path, override, messag
 
 def test_the_distillation_loss_and_the_teachers_own_normalisation(digits_run):
     source = open_source(str(digits_run.dir))
-    task = load_task(
-        DataConfig(path="digits"), qnet.Preprocess(mode="L", resize=8, crop=8, mean=[0], std=[256])
-    )
+    preprocess = qnet.Preprocess(mode="L", resize=8, crop=8, mean=[0], std=[256])
+    task = load_task(DataConfig(path="digits"), History(preprocess))
     teacher = Teacher(source, DistillConfig(weight=0.75, temperature=2), task, {})
     teacher.model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
     x, own = (

@@ -1,0 +1,220 @@
+"""Which images a run trains on and which it holds out, and finding them again to resume."""
+
+from collections import defaultdict
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from qnet.config import DataConfig
+from qnet.data.fingerprints import DAMAGED, UNCHECKED, UNKNOWN, Digests, Fingerprints
+from qnet.data.split import Labels, Split
+from qnet.errors import ConfigError, DataError
+
+NO_DIGESTS: Digests = np.empty(0, np.int64)
+_GONE = -1
+_FEW_DAMAGED, _SHARE_DAMAGED = 3, 0.01  # how many may have been damaged without being known as such
+
+
+class AnotherRunError(ConfigError):
+    """The data or the model is not that of the run to resume."""
+
+
+@dataclass(frozen=True)
+class Division:
+    """A run's images by content, and the use that it makes of each. Checkpoints store it.
+
+    Attributes:
+        images: Those of the training source, then those of any separate validation set.
+        source_size: How many are of the training source.
+        train: The positions of the training images, in the order that the shuffle starts from.
+        evaluation: The positions of the images to evaluate on.
+        earlier: The digests of other images that the weights were trained on.
+        copies: How many images were kept out of evaluation, as copies or as trained on.
+    """
+
+    images: Fingerprints
+    source_size: int
+    train: Labels
+    evaluation: Labels
+    earlier: Digests
+    copies: int = 0
+
+    @property
+    def trained_on(self) -> Digests:
+        return np.union1d(self.images[self.train].digests(), self.earlier)
+
+    @property
+    def is_held_out(self) -> bool:
+        """False where the data has nothing but training images to evaluate on."""
+        return not self.images[self.evaluation].are_among(self.trained_on).any()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**vars(self.images), **{k: v for k, v in vars(self).items() if k != "images"}}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "Division":
+        values = state | {k: np.asarray(v) for k, v in state.items() if not isinstance(v, int)}
+        images = Fingerprints(*(values.pop(field.name) for field in fields(Fingerprints)))
+        return cls(images, **values)
+
+    def also_trained_on(self, digests: Digests) -> "Division":
+        return replace(
+            self, earlier=np.union1d(self.earlier, np.setdiff1d(digests, self.trained_on))
+        )
+
+    def without_leaks(self) -> "Division":
+        """Drop the training images and their copies from evaluation, unless that is all of it."""
+        is_seen = self.images[self.evaluation].are_among(self.trained_on)
+        if is_seen.all():
+            return self
+        copies = self.copies + int(is_seen.sum())
+        return replace(self, evaluation=self.evaluation[~is_seen], copies=copies)
+
+
+def divide(
+    images: Fingerprints,
+    source_size: int,
+    config: DataConfig,
+    earlier: Digests = NO_DIGESTS,
+    keep_copies_together: bool = True,
+) -> Division:
+    """Choose a new run's training and evaluation images.
+
+    Args:
+        images: Those of the training source, then those of any separate validation set.
+        source_size: How many are of the training source. If all are, some are held out.
+        config: How many to hold out, and how many of each class to train on.
+        earlier: The digests of the images that the initial weights were trained on.
+        keep_copies_together: False gives the split of a run of format 1.
+    """
+    positions, copies = np.arange(len(images)), 0
+    if source_size < len(images):
+        train, evaluation = positions[:source_size], positions[source_size:]
+    else:
+        originals = images.originals() if keep_copies_together else positions
+        train, evaluation = _hold_out(images.labels, originals, config)
+        copies = len(images) - len(train) - len(evaluation)
+        if not (is_seen := images[evaluation].are_among(earlier)).all():
+            train, evaluation = np.concatenate([train, evaluation[is_seen]]), evaluation[~is_seen]
+    if config.per_class is not None:
+        train = _positions(_numbered(train, images.labels).first_of_each_class(config.per_class))
+    return Division(images, source_size, train, evaluation, earlier, copies).without_leaks()
+
+
+def _hold_out(labels: Labels, originals: Labels, config: DataConfig) -> tuple[Labels, Labels]:
+    """Split the distinct images. A copy follows its original into training, or else is left out."""
+    positions = np.arange(len(labels))
+    is_copy = originals != positions
+    distinct = _numbered(positions[~is_copy], labels)
+    try:
+        if config.holdout:
+            parts = distinct.divide(config.holdout)
+        else:
+            parts = distinct.divide_each_class(config.val_fraction, config.split_seed)
+    except DataError:
+        if not is_copy.any():
+            raise
+        return _hold_out(labels, positions, config)  # Too few are distinct.
+    train, evaluation = map(_positions, parts)
+    return np.concatenate([train, positions[is_copy & np.isin(originals, train)]]), evaluation
+
+
+def _numbered(positions: Labels, labels: Labels) -> Split:
+    return Split(positions, labels[positions])
+
+
+def _positions(numbered: Split) -> Labels:
+    return np.asarray(numbered.images)
+
+
+def find_again(
+    recorded: Division, images: Fingerprints, source_size: int, has_met_damage: bool
+) -> tuple[Division, int]:
+    """Return a run's division in terms of the images as they are now, and how many have changed.
+
+    Names, places and order do not matter. A damaged image may have been removed, or mended, and
+    then keeps its side of the split. Any other change is refused.
+
+    Args:
+        recorded: The division with which the run began.
+        images: Those of the training source now, then those of any separate validation set.
+        source_size: How many are of the training source.
+        has_met_damage: Whether the run has met a damaged image, which may have been sound at first.
+    """
+    then = recorded.images
+    kinds = _kinds(then, recorded.source_size), _kinds(images, source_size)
+    places = _match_by_content(then, images, *kinds)
+    is_lost = places == _GONE
+    unmatched = np.setdiff1d(np.arange(len(images)), places)
+    is_moved = images[unmatched].are_among(then[np.flatnonzero(is_lost)].digests())
+    if is_moved.any():
+        raise other_data(f"{is_moved.sum():,} image(s) are now in another class or split")
+
+    used = np.concatenate([recorded.train, recorded.evaluation])
+    lost = used[is_lost[used]]
+    allowed = max(_FEW_DAMAGED, _SHARE_DAMAGED * len(used))
+    unexplained = lost[then.health[lost] != DAMAGED]
+    refusal = other_data(
+        f"{len(lost):,} of the run's {len(used):,} images are missing or changed, and "
+        f"{len(unmatched):,} image(s) are not the run's"
+    )
+    if len(unexplained) > allowed + (images.health[unmatched] == DAMAGED).sum():
+        raise refusal
+    if not _fill_gaps(places, unmatched, *kinds):
+        raise refusal
+    for position in unexplained:
+        is_damaged_now = places[position] != _GONE and images.health[places[position]] == DAMAGED
+        if not (has_met_damage or is_damaged_now or then.health[position] == UNCHECKED):
+            raise refusal
+
+    train, evaluation = (places[part] for part in (recorded.train, recorded.evaluation))
+    train, evaluation = train[train != _GONE], evaluation[evaluation != _GONE]
+    if not len(train) or not len(evaluation):
+        raise refusal
+    found = Division(images, source_size, train, evaluation, recorded.trained_on, recorded.copies)
+    return found.without_leaks(), len(lost)
+
+
+def _kinds(images: Fingerprints, source_size: int) -> Labels:
+    """Number each pair of a class and a source. An image must stay in its pair."""
+    return 2 * images.labels + (np.arange(len(images)) >= source_size)
+
+
+def _match_by_content(
+    then: Fingerprints, now: Fingerprints, old_kinds: Labels, new_kinds: Labels
+) -> Labels:
+    """Return each recorded image's present position, or `_GONE`."""
+    if np.array_equal(then.stored, now.stored) and np.array_equal(old_kinds, new_kinds):
+        return np.arange(len(then))
+    places = np.full(len(then), _GONE)
+    for old, new in ((then.stored, now.stored), (then.pixels, now.pixels)):
+        waiting: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for place in np.setdiff1d(np.arange(len(now)), places)[::-1].tolist():
+            waiting[int(new[place]), int(new_kinds[place])].append(place)
+        for position in np.flatnonzero((places == _GONE) & (old != UNKNOWN)).tolist():
+            if same := waiting.get((int(old[position]), int(old_kinds[position]))):
+                places[position] = same.pop()
+    return places
+
+
+def _fill_gaps(places: Labels, unmatched: Labels, old_kinds: Labels, new_kinds: Labels) -> bool:
+    """Give each mended image the gap of its class beside its old neighbour, if there is one."""
+    gaps = np.flatnonzero(places == _GONE)
+    old_positions = np.full(len(new_kinds), _GONE)
+    old_positions[places[places != _GONE]] = np.flatnonzero(places != _GONE)
+    for place in unmatched.tolist():
+        if not len(own := gaps[(old_kinds[gaps] == new_kinds[place]) & (places[gaps] == _GONE)]):
+            return False
+        expected = old_positions[place - 1] + 1 if place else 0
+        old_positions[place] = own[np.abs(own - expected).argmin()]
+        places[old_positions[place]] = place
+    return True
+
+
+def other_data(problem: str) -> AnotherRunError:
+    """Return the refusal to resume on data that differs in this way."""
+    return AnotherRunError(
+        f"cannot resume on other data: {problem}. Give data.path the images that the run began "
+        "with, or start a new run from its weights with model.init"
+    )

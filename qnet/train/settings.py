@@ -1,0 +1,122 @@
+"""Which settings a run applies and records, and which of them may change when it resumes."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from qnet.checkpoint import Checkpoint
+from qnet.config import Config, DataConfig, ModelConfig
+from qnet.errors import ConfigError
+from qnet.images import Preprocess
+from qnet.models.building import q_layers
+from qnet.nn.precision import Precision
+from qnet.train.state import flattened
+
+Changes = dict[str, tuple[object, object]]  # each key's old and new value
+
+RESNET_KEYS = ("depth", "block", "stem", "width")
+DATA_PLACES = ("data.path", "data.val_path", "data.format")
+_FREE_TO_CHANGE = (
+    *("run.device", "run.backend", "memory.*", "optimizer.*lr", "stages", "stages.*"),
+    *(*DATA_PLACES, "data.skip_corrupt", "data.workers", "data.cache"),
+    *("train.epochs", "train.accumulate", "train.clip_norm", "train.precision"),
+    *("train.eval_every", "train.log_every", "train.checkpoint_minutes", "train.cuda_graph"),
+)
+
+
+def chosen_model_keys(config: Config, stage: str, resumed: Checkpoint | None) -> set[str]:
+    """Return the keys of `model` that the user set. A run of format 1 lists them all, so none."""
+    if resumed is not None and resumed.first_version == 1:
+        return set()
+    own: Any = (config.stages.get(stage) or {}).get("model") or {}
+    return config.model.model_fields_set | set(own)
+
+
+def unused_bits(config: ModelConfig, chosen: Collection[str], model: nn.Module) -> set[str]:
+    """Return the keys for bits and methods that say nothing of a model that has its own.
+
+    One that the user set must be true of most of the model's Q layers, and is then kept.
+    """
+    layers: list[Any] = q_layers(model) or [Precision()]
+    unused = {*vars(Precision()), "layers"}
+    for key in sorted(unused & set(chosen)):
+        if isinstance(value := getattr(config, key), int):
+            counts = Counter(getattr(layer, key, 0) for layer in layers)
+            if counts[value] == max(counts.values()):
+                unused.remove(key)
+                continue
+            problem = f"model.{key} is {value}, but the model has {counts.most_common(1)[0][0]}"
+        elif not value:
+            continue
+        else:
+            problem = f"model.{key} does not apply"
+        raise ConfigError(
+            f"{problem}: a model given to qnet.fit, or one that a factory builds with Q layers, "
+            "is trained as it is. Remove the key, or quantize the model so with qnet.quantize"
+        )
+    return unused
+
+
+def unused_data_keys(
+    config: DataConfig, train_data: object, val_data: object, preprocess: Preprocess | None
+) -> set[str]:
+    """Return the keys of `data` that the user's own objects, or other keys, take the place of."""
+    unused = set() if train_data is None else {"path", "format"}
+    if val_data is not None:
+        unused |= {"val_path"}
+    if config.holdout and (val_data is not None or config.val_path is not None):
+        unused |= {"holdout"}
+    return unused if preprocess else unused | {"size"}
+
+
+def without(config: Config, model_keys: Collection[str], data_keys: Collection[str]) -> Config:
+    """Return the config with these keys of `model` and `data` left out."""
+    sections = {"model": config.model.without(model_keys), "data": config.data.without(data_keys)}
+    return config.model_copy(update=sections)
+
+
+def set_but_unused(given: Config, recorded: Config) -> list[str]:
+    """Return the keys that the user gave a value other than the default, and the run leaves out."""
+    kept, values = recorded.model_dump(), given.model_dump(exclude_defaults=True)
+    sections = ("model", "data")
+    return [f"{s}.{key}" for s in sections for key in values.get(s, {}) if key not in kept[s]]
+
+
+def as_written(config: Config) -> Config:
+    """Return a run's config, read from its files, without the keys that the run left out."""
+    model, data = (
+        type(section).model_fields.keys() - section.model_fields_set
+        for section in (config.model, config.data)
+    )
+    return without(config, model, data)
+
+
+def changes(then: Config, now: Config) -> Changes:
+    """Return the settings that differ, but for `run.dir` and those that either leaves out."""
+    old, new = (config.model_dump(mode="json") for config in (then, now))
+    for name in ("model", "data"):
+        common = old[name].keys() & new[name].keys()
+        for values in (old, new):
+            values[name] = {key: value for key, value in values[name].items() if key in common}
+    old, new = dict(flattened(old)), dict(flattened(new))
+    pairs = {key: (old.get(key), new.get(key)) for key in old | new if key != "run.dir"}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def forbidden(found: Mapping[str, object]) -> list[str]:
+    """Return the keys among these that a resumed run may not change."""
+    return [key for key in found if not any(fnmatchcase(key, free) for free in _FREE_TO_CHANGE)]
+
+
+def check_changes(found: Changes, folder: Path) -> None:
+    """Refuse to resume the run in `folder` if any of these changes would make it another."""
+    if keys := forbidden(found):
+        listed = "; ".join("{} was {!r} and is {!r}".format(key, *found[key]) for key in keys)
+        raise ConfigError(
+            f"cannot resume {folder} with other settings: {listed}. Resume with the run's own "
+            "config.yaml, or start a new run from its weights with model.init"
+        )
