@@ -109,7 +109,8 @@ class Checkpoint:
                 f"the checkpoint is of your own {self.own_module}, which qnet cannot build. Load "
                 'torch.load(path)["model"] into one and call qnet.export, or use model.qnet'
             )
-        model = build_model(self.config.model, self.input_shape, len(self.classes), modules)
+        shapes = self.input_shape, len(self.classes)
+        model = build_model(self.config.model, *shapes, modules, self.first_version == 1)
         try:
             model.load_state_dict(self.weights)
         except RuntimeError as error:

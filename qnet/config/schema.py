@@ -89,6 +89,8 @@ class ModelConfig(Section):
     `model.init`, or takes `cifar` for images of up to 64 pixels."""
     width: float = Field(default=1.0, gt=0, le=64)
     """Multiplies every stage's channels, by up to 64."""
+    float_shortcuts: bool = True
+    """Whether a ResNet's shortcuts stay float. Without, they get the bits of its other layers."""
     weight_bits: Bits = 1
     """Bits a weight. 32 is float."""
     act_bits: Bits = 1
@@ -200,7 +202,7 @@ class TrainConfig(Section):
     log_every: PositiveCount = 50
     """Steps between points on the curves. The end of each epoch gets one too."""
     cuda_graph: bool = True
-    """On a GPU, replay each step from a CUDA graph. Not with `fp16`, torchrun or debug mode."""
+    """On a GPU, replay each step from CUDA graphs, unless in debug mode or a replay differs."""
     distill: DistillConfig = DistillConfig()
 
 
@@ -219,7 +221,8 @@ class BinaryOptimizerConfig(Section):
 
 class OptimizerConfig(Section):
     name: Choice[OptimizerName] = "adam"
-    """`sgd`, `adam`, `adamw`, `nadam` or `muon`, which leaves vectors to AdamW."""
+    """`sgd`, `adam`, `adamw`, `nadam` or `muon`, which leaves all but convolution and linear
+    weights to AdamW."""
     lr: Positive = 0.01
     """The peak learning rate."""
     classifier_lr: Positive | None = None

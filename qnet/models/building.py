@@ -40,18 +40,29 @@ def build_model(
     input_shape: tuple[int, ...],
     num_classes: int,
     modules: Modules | None = None,
+    format_1: bool = False,
 ) -> nn.Module:
-    """Build it with new weights. The user's code is taken from `modules`, and never imported."""
+    """Build the model with new weights.
+
+    Args:
+        config: The `model` section.
+        input_shape: The shape of one input.
+        num_classes: The number of outputs.
+        modules: The user's code that the config names. Nothing is imported here.
+        format_1: Quantize a factory's model as checkpoints of format 1 have it.
+    """
     modules = modules or {}
     if config.factory is not None:
         model = call_factory(config, input_shape, num_classes, modules)
-        return model if q_layers(model) else quantize_by_config(model, config, modules)
+        return model if q_layers(model) else quantize_by_config(model, config, modules, format_1)
     if len(input_shape) != 3:
         raise ConfigError(f"a ResNet takes images, not samples of shape {input_shape}")
     is_small = math.prod(input_shape[1:]) <= _LARGEST_SMALL_IMAGE**2
     stem = config.stem if config.stem != "auto" else "cifar" if is_small else "imagenet"
     options, rules = _precisions(config, modules)
     options |= {"width": config.width, "in_channels": input_shape[0], "layers": rules}
+    if not config.float_shortcuts:
+        options["float_shortcuts"] = False
     with _explaining(config, modules):
         if config.width > 2:
             _check_size(config)
@@ -82,11 +93,13 @@ def q_layers(model: nn.Module) -> list[QLayer]:
     return [module for module in model.modules() if isinstance(module, QLayer)]
 
 
-def quantize_by_config(model: nn.Module, config: ModelConfig, modules: Modules) -> nn.Module:
+def quantize_by_config(
+    model: nn.Module, config: ModelConfig, modules: Modules, format_1: bool
+) -> nn.Module:
     """Give a factory's float model the config's bits, in place."""
     options, rules = _precisions(config, modules)
     with _explaining(config, modules):
-        quantize_in_place(model, Precision(**options), rules)
+        quantize_in_place(model, Precision(**options), rules, format_1=format_1)
     return model
 
 

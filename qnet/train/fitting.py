@@ -31,6 +31,7 @@ from qnet.train.loop import Trainer
 from qnet.train.memory_settings import memory_settings
 from qnet.train.ranks import Ranks, join_ranks
 from qnet.train.recipe import Recipe
+from qnet.train.restarts import Launch
 
 _SMALLER = "Lower train.batch_size, data.size, data.classes or model.width"
 _REMEDIES = {  # for torch's errors that a setting can mend
@@ -87,7 +88,9 @@ def fit(
         overrides.insert(0, f"run.dir={home.path}")  # The run may have been moved or copied.
     settings = load_config(config, overrides, needs_data=train_data is None)
     ranks = join_ranks(settings.run.device)
-    chosen = settings.run.dir
+    launch, chosen = Launch(ranks), settings.run.dir
+    if (earlier := launch.earlier_folder()) is not None:
+        chosen, resume = earlier, True
     prepare = partial(Recipe, settings, ranks, model, train_data, val_data)
 
     with _environment(settings, ranks), ExitStack() as stack:
@@ -101,7 +104,7 @@ def fit(
         choose = partial(choose_folder, chosen, name, resume)
         folder = ranks.from_leader(lambda: stack.enter_context(claim(choose)))
         with _advice_on_damage(folder, ranks):
-            trainer, seconds = _train(recipe, folder, resume)
+            trainer, seconds = _train(recipe, folder, resume, launch)
             metrics, report = ranks.from_leader(partial(_finish, trainer, folder, seconds))
     result = Result(folder.path, trainer.model.eval(), metrics, report, _verdict(trainer))
     if result.verdict:
@@ -149,7 +152,9 @@ def _find_run(
     raise AnotherRunError(refusals[0])
 
 
-def _train(recipe: Recipe, folder: RunFolder, resume: bool) -> tuple[Trainer, float]:
+def _train(
+    recipe: Recipe, folder: RunFolder, resume: bool, launch: Launch
+) -> tuple[Trainer, float]:
     """Run the remaining stages. Return the last one's trainer, and the training time of all."""
     ranks, seconds = recipe.ranks, recipe.earlier_seconds
     run = recipe.config.run.model_copy(update={"dir": str(folder.path)})
@@ -160,6 +165,7 @@ def _train(recipe: Recipe, folder: RunFolder, resume: bool) -> tuple[Trainer, fl
             stage = "" if stage_folder == folder else f" of stage {stage_folder.path.name}"
             when = f"step {progress.step:,}{stage}" if resume else None
             ranks.from_leader(partial(folder.write_config, config, when))
+        launch.remember(folder.path)
         with _guard(trainer):
             trainer.run(stage_folder)
         seconds += trainer.progress.train_seconds

@@ -5,13 +5,14 @@ takes the input for channels-last (torch 2.13 and 2.14). No choice of layout rul
 of one channel is both, and a model may permute its own activations.
 """
 
-import copy
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from qnet.nn.inference import copy_of
 
 _BLOCK = 16  # channels, with AVX-512
 
@@ -20,7 +21,7 @@ def guard(model: nn.Module, input_shape: tuple[int, ...]) -> AbstractContextMana
     """Return a context in which the model can be trained. It is empty unless the model needs it."""
     if not all(parameter.is_cpu for parameter in model.parameters()):
         return nullcontext()
-    trial = copy.deepcopy(model).train()  # Some branches run only in training.
+    trial = copy_of(model).train()  # Some branches run only in training.
     with torch.random.fork_rng(devices=[]), torch.no_grad(), _Guard() as watch:
         trial(torch.zeros(2, *input_shape))
     layers = (module for module in model.modules() if type(module) is nn.Conv2d)

@@ -1,6 +1,5 @@
 """Trying a model out: whether it suits the data, and which layout it accepts on its device."""
 
-import copy
 import warnings
 
 import torch
@@ -8,7 +7,7 @@ from torch import nn
 
 from qnet.convert.exporting import check_convertible
 from qnet.errors import ArgumentError, ConfigError, ConversionError, QNetError, QNetWarning
-from qnet.nn.inference import device_of, evaluating
+from qnet.nn.inference import copy_of, device_of, evaluating
 from qnet.train.task import Task
 
 _ONEDNN_BLOCK = 16  # channels, with AVX-512
@@ -67,7 +66,7 @@ def _breaks_onednn(layer: nn.Module) -> bool:
 
 
 def _probe(model: nn.Module, task: Task, layout: torch.memory_format) -> object:
-    trial = copy.deepcopy(model).to(memory_format=layout)  # type: ignore[call-overload]
+    trial = copy_of(model).to(memory_format=layout)  # type: ignore[call-overload]
     with evaluating(trial):  # on a copy, since a forward pass calibrates quantizers
         x = torch.zeros(2, *task.input_shape, device=device_of(trial))
         return trial(x.to(memory_format=layout))

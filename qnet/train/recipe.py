@@ -1,6 +1,5 @@
 """Setting up each stage of a run: its model, the weights that it starts from, and its teacher."""
 
-import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
@@ -21,6 +20,7 @@ from qnet.models.building import (
     user_sources,
 )
 from qnet.nn.diagnostics import warn_about_constant_signs
+from qnet.nn.inference import copy_of
 from qnet.nn.summary import summarise
 from qnet.ops.backend import describe_backend
 from qnet.plugins import import_modules
@@ -181,7 +181,8 @@ class Recipe:
         elif q_layers(model := call_factory(*arguments)):
             unused = {*RESNET_KEYS} | unused_bits(settings, chosen, model)
         else:
-            model, unused = quantize_by_config(model, settings, self.modules), {*RESNET_KEYS}
+            model = quantize_by_config(model, settings, self.modules, self._first_version == 1)
+            unused = {*RESNET_KEYS}
         check_model(model, task)
         return model, unused
 
@@ -190,7 +191,7 @@ class Recipe:
             return
         untrained = Source(parent, self.models[parent].state_dict(), None)
         try:
-            adopt(copy.deepcopy(self.models[name]), untrained, self.task.classes)
+            adopt(copy_of(self.models[name]), untrained, self.task.classes)
         except ConfigError:
             raise ConfigError(
                 f"stage {name} cannot start from the weights of {parent}, which is another "

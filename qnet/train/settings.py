@@ -18,7 +18,7 @@ from qnet.train.state import flattened
 
 Changes = dict[str, tuple[object, object]]  # each key's old and new value
 
-RESNET_KEYS = ("depth", "block", "stem", "width")
+RESNET_KEYS = ("depth", "block", "stem", "width", "float_shortcuts")
 DATA_PLACES = ("data.path", "data.val_path", "data.format")
 _FREE_TO_CHANGE = (
     *("run.device", "run.backend", "memory.*", "optimizer.*lr", "stages", "stages.*"),
@@ -92,7 +92,8 @@ def as_written(config: Config) -> Config:
         type(section).model_fields.keys() - section.model_fields_set
         for section in (config.model, config.data)
     )
-    return without(config, model, data)
+    # Of a ResNet, no key is left out. One that is absent is newer than the run.
+    return without(config, model if "depth" in model else (), data)
 
 
 def changes(then: Config, now: Config) -> Changes:
