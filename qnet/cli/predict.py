@@ -1,13 +1,17 @@
+"""`qnet predict`: the likeliest class of image files."""
+
 import json
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 from qnet.cli.options import AsJson, Imports, Model, Threads, open_classifier
-from qnet.errors import DataError
+from qnet.errors import DataError, FileError, QNetError
 from qnet.files import expanded, reading
+from qnet.text import plain, say
 
 
 def run(
@@ -17,29 +21,42 @@ def run(
     imports: Imports = None,
     as_json: AsJson = False,
 ) -> None:
-    """Name the likeliest class of each image."""
-    from qnet.text import plain
-
+    """Name the likeliest class of each image. Files that cannot be read are named on stderr."""
     classifier = open_classifier(model, "cpu", threads, imports)
-    paths = [path for name in images for path in _images_at(name)]
-    answers = zip(paths, classifier.predict(paths), strict=True)
+    problems: list[QNetError] = []
+
+    def report(problem: QNetError) -> None:
+        problems.append(problem)
+        say(f"error: {plain(str(problem))}")
+
+    answers = classifier.predict_readable(_files(images, report), report)
     if as_json:
         print(json.dumps([{"path": path, **asdict(answer)} for path, answer in answers], indent=2))
     else:
         for path, answer in answers:
             print(f"{plain(path)}\t{plain(answer.label)}\t{answer.probability:.1%}")
+    if problems:
+        raise typer.Exit(1)
 
 
-def _images_at(name: str) -> list[str]:
-    """A file as it was named, or a folder's images at any depth."""
+def _files(names: list[str], report: Callable[[QNetError], None]) -> Iterator[str]:
+    for name in names:
+        try:
+            yield from _pictures_at(name)
+        except (DataError, FileError) as error:
+            report(error)
+
+
+def _pictures_at(name: str) -> list[str]:
+    """Return a file as it was named, or a folder's pictures at any depth, readable or not."""
     if not name or not os.path.isdir(expanded(name)):  # noqa: PTH112 (pathlib may raise)
         return [name]
 
     from qnet.data.readers.naming import files_below
-    from qnet.images import SUFFIXES
+    from qnet.data.readers.paths import is_picture
 
     with reading(name) as folder:
-        found = [file for file in files_below(str(folder)) if file.lower().endswith(SUFFIXES)]
+        found = list(filter(is_picture, files_below(str(folder))))
     if not found:
-        raise DataError(f"the folder {name} holds no images ({' '.join(SUFFIXES)})")
+        raise DataError(f"the folder {name} holds no images")
     return found
