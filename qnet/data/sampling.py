@@ -200,7 +200,3 @@ def _is_colour(picture: Image.Image) -> bool:
         return False
     red, *others = (picture if picture.mode == "RGB" else decode(picture, "RGB")).split()
     return any(ImageChops.difference(red, other).getbbox() for other in others)
-
-
-def default_preprocess(split: Split) -> Preprocess:
-    return choose_preprocess(split)

@@ -65,7 +65,7 @@ def _is_stale(module: nn.Module, name: str, weights: dict[str, Tensor]) -> bool:
     if any(key not in weights or weights[key].shape != own[key].shape for key in own):
         return True
     if isinstance(module, Calibrated):
-        return tuple(weights[f"{name}._extra_state"].tolist()) != module.levels
+        return not module.suits(weights[f"{name}._extra_state"])
     return False
 
 
