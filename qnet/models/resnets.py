@@ -48,11 +48,26 @@ def resnet(
     act_quantizer: Choice = None,
     pad_value: int = 0,
     layers: Rules | None = None,
+    float_shortcuts: bool = True,
 ) -> nn.Module:
-    """A quantized ResNet, or at 32 bits its float twin, which has the same parameter names.
+    """Build a quantized ResNet, or at 32 bits its float twin, which has the same parameter names.
 
-    The stem, shortcuts and classifier are float unless `layers` says otherwise, as in
-    `{"stem": {"bits": 8}, "*.shortcut": {"weight_bits": 8}, "stage1": {"bits": 32}}`.
+    Args:
+        depth: 18, 34 or 50 as for ImageNet, or 8, 20, 32 or 56 as for CIFAR.
+        num_classes: The number of outputs.
+        stem: `"imagenet"`, a strided 7×7 convolution and a pool, or `"cifar"`, a 3×3 convolution.
+        block: `"basic"`, `"preact"`, `"bireal"` or `"react"`.
+        weight_bits: From 1 to 32, which is float.
+        act_bits: The same for each layer's input.
+        width: A factor on the number of channels.
+        in_channels: Of the images.
+        weight_quantizer: A method's name, a class, a module, or a mapping with options.
+        act_quantizer: The same for activations.
+        pad_value: What 1-bit activations are padded with: 0, +1 or -1.
+        layers: Options for the layers that match each name pattern, as in
+            `{"stem": {"bits": 8}, "stage1": {"bits": 32}}`. The stem and the classifier are float
+            unless a pattern covers them.
+        float_shortcuts: Whether the shortcuts are too. If not, they get the other layers' bits.
     """
     for name, value, choices in (
         ("depth", depth, DEPTHS),
@@ -68,7 +83,7 @@ def resnet(
     model = _float_resnet(DEPTHS[depth], num_classes, stem, block, width, in_channels)
 
     names = [name for name, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
-    kept_float = {names[0], names[-1], *(name for name in names if ".shortcut." in name)}
+    kept_float = {names[0], names[-1], *(n for n in names if float_shortcuts and ".shortcut." in n)}
     default = Precision(weight_bits, act_bits, weight_quantizer, act_quantizer, pad_value)
     precisions = assign(names, default, kept_float, layers)
     for name, precision in precisions.items():

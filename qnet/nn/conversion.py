@@ -13,11 +13,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from qnet.errors import ArgumentError, QNetWarning
 from qnet.nn.inference import copy_of, device_of, evaluating
+from qnet.nn.migration import FollowFormat1, ends_in_format_1
 from qnet.nn.precision import Precision, Rules, assign
 from qnet.nn.quantizers import Calibrated, Choice, Shifted, Stage
 from qnet.nn.quantizers.calibration import as_one_pass, is_blank
 from qnet.nn.replacement import is_replaceable, replace_layers
-from qnet.nn.structure import Structure, analyse, analyse_as_format_1
+from qnet.nn.structure import Structure, analyse
 from qnet.text import listing, say
 
 _FEW_BITS = 4
@@ -79,7 +80,7 @@ def quantize_in_place(
         example: An input, which shows the order of the layers if the model cannot be traced.
         format_1: Choose the layers as they were chosen for a checkpoint of format 1.
     """
-    structure = analyse_as_format_1(model) if format_1 else analyse(model, example)
+    structure = analyse(model, example)
     plain = [n for n in structure.layers if n and is_replaceable(model.get_submodule(n))]
     if not plain:
         raise ArgumentError("the model holds no nn.Conv2d or nn.Linear layer to quantize")
@@ -87,6 +88,11 @@ def quantize_in_place(
     bypassed = [name for name in plain if name in structure.read - structure.called]
     wanted = [name for name in bypassed if not precisions[name].is_float]
     precisions |= dict.fromkeys(bypassed, Precision())
+    earlier = assign(plain, default, ends_in_format_1(model), rules)
+    if format_1:
+        precisions = earlier
+    elif changed := {n: p for n, p in earlier.items() if p.is_float != precisions[n].is_float}:
+        model.register_load_state_dict_pre_hook(FollowFormat1(changed))
     shifted = replace_layers(model, precisions)
 
     quantized = [name for name in plain if not precisions[name].is_float]
@@ -116,7 +122,7 @@ def _surprises(
             "the model computes with these layers' weights and never calls them, so they are left "
             f"float: {listing(bypassed)}"
         )
-    if also_read := [name for name in quantized if name in structure.read]:
+    if also_read := [name for name in quantized if name in structure.read & structure.called]:
         yield (
             "these layers are quantized where they are called, but the model also computes with "
             f"their float weights: {listing(also_read)}"

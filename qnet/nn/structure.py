@@ -81,21 +81,6 @@ def analyse(model: nn.Module, example: Tensor | None = None) -> Structure:
     return Structure(middle + order[-1:], ends, called, read, is_known=bool(uses))
 
 
-def analyse_as_format_1(model: nn.Module) -> Structure:
-    """The structure that checkpoints of format 1 were quantized by, which they do not record.
-
-    Its ends are the first and last `Conv2d` or `Linear` that a plain trace shows as a call.
-    """
-    layers = [name for name, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
-    called: list[str] = []
-    with suppress(Exception):  # Tracing runs the user's code on proxies.
-        nodes = Tracer().trace(copy_of(model, hooks=False)).nodes
-        targets = dict.fromkeys(node.target for node in nodes if node.op == "call_module")
-        called = [name for name in targets if name in layers]
-    order = called[:1] + [name for name in layers if name not in called] + called[1:]
-    return Structure(order, {*order[:1], *order[-1:]}, set(called), set(), is_known=True)
-
-
 def _traced_uses(model: nn.Module, layers: dict[str, Any]) -> Uses:
     for layer in layers.values():  # Subclasses stay whole too, even if `forward` is called by name.
         layer.forward = MethodType(fx_leaf(type(layer).forward), layer)

@@ -262,6 +262,26 @@ def test_checkpoints_of_format_1_get_the_layers_that_they_had():
     assert list(bits(model)) == ["1"]
 
 
+@pytest.mark.filterwarnings("ignore:only plain", "ignore:the model computes with")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)), Doubled(8, 8)),
+        lambda: Functional(is_traceable=True),
+        lambda: Functional(is_traceable=False),
+    ],
+)
+def test_a_state_of_format_1_loads_strictly_with_its_answers(make):
+    earlier, x = make().eval(), torch.randn(9, 8)
+    quantize_in_place(earlier, Precision(8, 8), None, format_1=True)
+    expected, model = earlier(x), deepcopy(qnet.quantize(make().eval(), 8, 8))
+    model.load_state_dict(make().state_dict(), strict=False)
+    model.load_state_dict(model.state_dict())
+    with pytest.warns(QNetWarning, match="other layers left float"):
+        model.load_state_dict(earlier.state_dict())
+    assert torch.equal(model(x), expected)
+
+
 def test_a_head_that_only_trains_is_not_the_last_layer():
     class Auxiliary(nn.ModuleList):
         def forward(self, x):
