@@ -1,6 +1,5 @@
 """What a model's parameters and buffers are for, which their shapes do not tell."""
 
-import copy
 import operator
 import re
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from qnet.nn.inference import copy_of
 from qnet.nn.leaves import Tracer
 from qnet.nn.quantizers import Calibrated
 
@@ -59,7 +59,7 @@ def other_buffers(model: nn.Module) -> list[Tensor]:
 def _functional_weights(model: nn.Module) -> Iterator[str]:
     """For each product's operand that does not depend on the input, its largest parameter."""
     try:
-        graph = Tracer().trace(copy.deepcopy(model))
+        graph = Tracer().trace(copy_of(model))
     except Exception:  # Tracing runs the user's code on proxies.
         return
     sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}

@@ -1,9 +1,11 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import chdir
 from pathlib import Path
 from subprocess import PIPE
 
@@ -98,7 +100,7 @@ SCRIPT = f"""
 
     model = torch.nn.Linear(4, 2)
     model.unused = torch.nn.Parameter(torch.ones(1))
-    model.register_forward_hook(lambda m, *_: setattr(Spoilt, "is_armed", m.training))
+    model.bias.register_hook(lambda _: setattr(Spoilt, "is_armed", True))
     try:
         qnet.fit("digits", model, Spoilt(torch.randn(50, 4), torch.arange(50) % 2), overrides=[
             "run.dir=spoilt", "run.device=cpu", "train.batch_size=4", "data.augment.cutout=0"])
@@ -139,6 +141,50 @@ def test_two_ranks_report_once_end_alike_stop_together_and_score_like_one(qnet_c
     alone = qnet_command("train", "whole/config.yaml", "--resume").out
     assert f"Accuracy: {metrics['top1']:.2f}% top-1" in alone
     assert "of 101 samples" in alone
+
+
+KILLED = """
+    import os, pathlib, signal, time, torch, qnet
+    from qnet.train.loop import Trainer
+
+    def fit():
+        torch.manual_seed(0)
+        data = torch.utils.data.TensorDataset(torch.randn(48, 4), torch.arange(48) % 2)
+        model = torch.nn.Sequential(torch.nn.Dropout(), qnet.nn.QLinear(4, 2, act_bits=4))
+        train = {"epochs": 1, "batch_size": 8, "checkpoint_minutes": 0}
+        return qnet.fit({"train": train, "run": {"device": "cpu"}}, model, data).model.state_dict()
+
+    take_step, mark = Trainer.take_step, pathlib.Path("killed")
+
+    def kill_one_rank_once(trainer, *batch):
+        if (os.environ["RANK"], trainer.progress.step) == ("1", 3) and not mark.exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return take_step(trainer, *batch)
+
+    Trainer.take_step = kill_one_rank_once
+    if mark.exists():
+        time.sleep(1)  # The other rank meanwhile finds this one's old address.
+    revived, whole = fit(), fit()
+    torch.testing.assert_close(revived, whole, rtol=0, atol=0)
+"""
+
+
+def test_two_machines_go_on_from_the_checkpoint_when_a_rank_is_killed():
+    """Each machine is a torchrun of its own, in a folder of its own."""
+    Path("script.py").write_text(textwrap.dedent(KILLED))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    agents = []
+    for name in ("first", "second"):
+        Path(name).mkdir()
+        options = "--nnodes=2", "--max-restarts=1", f"--rdzv-conf=is_host={name == 'first'}"
+        with chdir(name):
+            agents.append(start_torchrun(1, *options, "../script.py", port=port))
+    said = "".join(error for _, error in outputs_of(*agents))
+    assert said.count("Resuming after step 3") == 1
+    assert said.count("Training in runs/run on") == 2
+    assert sorted(path.name for path in Path().glob("*/runs/*")) == ["run", "run-2"]
 
 
 @pytest.mark.gpu
