@@ -1,5 +1,6 @@
 """Keeping decoded images in host memory, once for all workers and ranks of a machine."""
 
+import ctypes
 import mmap
 import os
 import struct
@@ -15,6 +16,7 @@ from qnet.machine import free_memory, machine_id
 Gather = Callable[[Any], list[Any]]  # Takes a value from every rank, and gives each rank all.
 
 _FILES = 16  # Linux lets one process at a time write to a file.
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _SHAPE = struct.Struct("3i")
 _STRIDE = 2**28  # bytes from one image to the next, which is more than the largest takes
 _CHECK_EVERY = 2**24  # bytes
@@ -32,15 +34,15 @@ class HostCache:
     """
 
     def __init__(self, share: float, writers: int, gather: Gather) -> None:
-        free = free_memory() if share and hasattr(os, "memfd_create") else 0
-        self._files = [os.memfd_create("qnet-images") for _ in range(_FILES if free else 0)]
+        free = free_memory() if share else 0
+        self._files = _memory_files() if free else []
         links = [(f"/proc/{os.getpid()}/fd/{file}", os.fstat(file)) for file in self._files]
         ranks = [
             rank for name, *rank in gather((machine_id(), free, links)) if name == machine_id()
         ]
         free = min(free for free, _ in ranks)
-        self._room, self._floor = share * free / (len(ranks) * writers), (1 - share) * free
-        self._unchecked = 0
+        self._room = share * free / (len(ranks) * writers) if self._files else 0
+        self._floor, self._unchecked = (1 - share) * free, 0
         for own, (link, status) in zip(self._files, ranks[0][1], strict=False):
             with suppress(OSError):  # A rank in another container keeps its own files.
                 if os.path.samestat(os.stat(link), status):  # noqa: PTH116
@@ -89,3 +91,14 @@ class HostCache:
 
     def _place(self, index: int) -> tuple[int, int]:
         return self._files[index % _FILES], index // _FILES * _STRIDE
+
+
+def _memory_files() -> list[int]:
+    """All `_FILES` or none. It asks libc, since conda's Python lacks `os.memfd_create`."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", lambda *_: -1)
+    files = [create(b"qnet-images", _CLOSE_ON_EXEC) for _ in range(_FILES)]
+    if min(files) >= 0:
+        return files
+    for file in set(files) - {-1}:
+        os.close(file)
+    return []

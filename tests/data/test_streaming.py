@@ -16,6 +16,7 @@ import torch
 from PIL import Image
 
 from qnet import Preprocess
+from qnet.config import load_config
 from qnet.data import Skipped, Split, cache, nvjpeg
 from qnet.data.cache import HostCache
 from qnet.data.crops import RandomCrops
@@ -26,6 +27,9 @@ from qnet.data.streaming import Streaming, stream
 from qnet.data.transfer import pinned, shared_array
 from qnet.errors import DataError
 from qnet.images import EncodedImage
+from qnet.train.feed import training_batches
+from qnet.train.ranks import Ranks
+from qnet.train.task import load_task
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 PREPROCESS = Preprocess(resize=(24, 32), crop=(24, 32), mean=(128,) * 3, std=(64,) * 3)
@@ -115,7 +119,8 @@ def test_neither_the_cache_nor_resuming_changes_a_pixel(device, workers, least_a
         assert_same(found, [column[12 * first :] for column in fresh])
 
 
-def test_kept_images_are_not_read_again_and_very_long_ones_are_not_kept():
+def test_kept_images_are_not_read_again_and_very_long_ones_are_not_kept(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Python
     split = split_of([WHOLE, AWKWARD["large"], AWKWARD["long"]], Skipped())
     with closing(batches(split, range(2), Streaming(0, 0.5))) as epochs:
         next(epochs)
@@ -129,6 +134,23 @@ def test_a_set_that_partly_fits_gives_the_same_batches(monkeypatch):
     split = split_of(list(PLAIN.values()))
     monkeypatch.setattr(cache, "free_memory", lambda: 200_000)
     assert_same(*(joined(batches(split, range(3), Streaming(0, share))) for share in (0.5, 0)))
+
+
+def test_a_users_dataset_is_never_cached():
+    class Changing:
+        targets, reads = (0, 1), 0
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return picture(self.reads, (16, 16)), index
+
+    config = load_config({"data": {"workers": 0}}, needs_data=False)
+    task = load_task(config.data, None, Changing(), [(picture(0, (16, 16)), 0)])
+    x, _ = joined(training_batches(config, task, Ranks(torch.device("cpu"))).of(range(3)))
+    assert len(x.unique(dim=0)) == 6
 
 
 def caches_of_ranks(count, writers=1):
