@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils.checkpoint import checkpoint
 
 import qnet
 from qnet.errors import ArgumentError
@@ -166,6 +167,35 @@ def test_after_one_batch_a_model_compiles_and_soon_does_no_extra_work(x, trainin
     model(x)
     monkeypatch.delattr(calibration.Calibrated, "_observe")
     assert torch.equal(model(x), expected)
+
+
+def test_forward_called_by_name_is_one_pass_too(x):
+    plain = qnet.quantize(network().eval(), 8, 8)
+    plain[3].padding = (1, 1)  # Behind it, even zeros give an image that is not flat.
+    early = copy.deepcopy(plain)
+    early.forward(torch.zeros(1, 3, 6, 6))
+    assert torch.equal(early.forward(x), plain(x))
+
+
+@pytest.mark.parametrize("bits", [1, 8])
+def test_the_first_pass_may_be_checkpointed(x, bits):
+    model = qnet.quantize(network(), 8, bits)
+    plain = copy.deepcopy(model)
+    checkpoint(model, x, use_reentrant=False).sum().backward()
+    plain(x).sum().backward()
+    assert torch.equal(model[0].weight.grad, plain[0].weight.grad)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@torch.no_grad()
+def test_tracing_asks_for_a_first_batch(x):
+    model = qnet.quantize(network().eval(), 8, 8)
+    with pytest.raises(ArgumentError, match="Call the model once"):
+        torch.jit.trace(model, x)
+    with pytest.raises(ArgumentError, match="Call the model once"):
+        torch.vmap(model)(x[None])
+    expected = model(x)
+    assert torch.equal(torch.jit.trace(model, x)(x), expected)
 
 
 def lerp_parameters(average, model):

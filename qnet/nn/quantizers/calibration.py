@@ -29,8 +29,8 @@ from qnet.errors import ArgumentError
 from qnet.nn.quantizers.base import Quantizer
 
 _NEEDS_A_BATCH = (
-    "a quantizer fits its scale to its first batch. Call the model once before you compile or "
-    "capture it: on real data, and in the same mode, training or evaluation"
+    "a quantizer fits its scale to its first batch. Call the model once before you compile, trace "
+    "or capture it: on real data, and in the same mode, training or evaluation"
 )
 
 
@@ -101,18 +101,18 @@ class Calibrated(Quantizer):
     def _observe(self, x: Tensor) -> Tensor:
         """Quantize `x`, after fitting the scale to it if the life cycle says so."""
         goal = Stage.SETTLED if self.training else Stage.PROVISIONAL
-        if x.is_meta or not x.numel():
-            return self.quantize(x)
         if self._pass is None or self._pass is not _running_pass():
             self._pass, self._summaries = None, []
-            if self.stage >= goal or self._adopt_written_scale(x, goal):
+            if self.stage >= goal or x.is_meta or self._adopt_written_scale(x.detach(), goal):
                 return self.quantize(x)
+        if not x.numel():
+            return self.quantize(x)
 
-        running = _running_pass() or _begin_pass(x)
-        if not x.isfinite().any():
+        running, values = _running_pass() or _begin_pass(x), x.detach().float()
+        if not values.isfinite().any():
             running.is_real = False  # Later layers would see what a quantizer makes of NaN.
             return self.quantize(x)
-        summaries = [*self._summaries, self.summarise(x.detach().float())]
+        summaries = [*self._summaries, self.summarise(values)]
         levels, before = self.levels, self.fitted.detach().clone()
         self._write(self.fit(torch.cat(summaries)))
         y = self.quantize(x)
@@ -132,12 +132,12 @@ class Calibrated(Quantizer):
 
     def _adopt_written_scale(self, x: Tensor, goal: Stage) -> bool:
         """Keep a scale that came from outside, as from an average, if its stage is enough."""
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        if _is_being_recorded(x):
             raise ArgumentError(_NEEDS_A_BATCH)
         if (stage := self.reached_stage()) < goal:
             return False
         if self.stage == Stage.UNFITTED and not self.settled_sign and x.isfinite().any():
-            self.fit(self.summarise(x.detach().float()))  # Only to choose the levels.
+            self.fit(self.summarise(x.float()))  # Only to choose the levels.
         self.enter(stage)
         return True
 
@@ -185,8 +185,19 @@ class Calibrated(Quantizer):
         return tuple(sorted(state.tolist())) == self.levels
 
 
+def _is_being_recorded(x: Tensor) -> bool:
+    """Whether a CUDA graph, TorchScript or torch.func is at work. None of them can hold a fit."""
+    return (
+        (x.is_cuda and torch.cuda.is_current_stream_capturing())
+        or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
 @dataclass(eq=False)
 class _Pass:
+    """The identity of one pass."""
+
     is_real: bool
 
 
@@ -219,7 +230,8 @@ def _module_calls() -> list[MutableMapping[str, Any]]:
     calls: list[MutableMapping[str, Any]] = []
     frame: FrameType | None = inspect.currentframe()
     while frame is not None:
-        if frame.f_code is nn.Module._call_impl.__code__:
+        is_call = frame.f_code.co_name.startswith(("_call_impl", "forward"))
+        if is_call and isinstance(frame.f_locals.get("self"), nn.Module):
             calls.insert(0, frame.f_locals)
         frame = frame.f_back
     return calls
@@ -230,8 +242,10 @@ def _running_pass() -> _Pass | None:
 
 
 def _begin_pass(x: Tensor) -> _Pass:
-    call: Any = next(iter(_module_calls()), {"args": x, "kwargs": None})
-    call["qnet_pass"] = _Pass(is_real=not is_blank([call["args"], call["kwargs"]]))
+    call: Any = next(iter(_module_calls()), {})
+    # A `forward` that was called by name has not kept its arguments, so `x` stands for them.
+    inputs = [call["args"], call["kwargs"]] if {"args", "kwargs"} <= set(call) else x
+    call["qnet_pass"] = _Pass(is_real=not is_blank(inputs))
     return call["qnet_pass"]
 
 

@@ -418,7 +418,7 @@ class Pact(_LearnedStep):
 def straight_through(x: Tensor, value: Tensor) -> Tensor:
     """Exactly `value`, with the derivative of `x` in reverse and in forward mode."""
     if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-        return x - x.detach() + value.detach()
+        return (x - x.detach()).add_(value.detach())
     return value.detach()
 
 
@@ -452,4 +452,4 @@ def _lsq_step(log_step: Tensor, count: int, high: int) -> Tensor:
     Holding the logarithm keeps the step positive, and makes Adam change it by a share of itself.
     """
     step = log_step.detach().float().exp()
-    return straight_through(log_step / (step * (max(count, 1) * high) ** 0.5), step)
+    return straight_through(log_step.float() / (step * (max(count, 1) * high) ** 0.5), step)
