@@ -111,10 +111,9 @@ def test_the_loss_scale_continues_and_follows_torchs():
 
 
 def fit_in_fp16(model, **train):
-    x = torch.randn(200, 6)
-    data = torch.utils.data.TensorDataset(x, x[:, :3].argmax(1))
+    data = [torch.utils.data.TensorDataset(x, x[:, :3].argmax(1)) for x in torch.randn(2, 200, 6)]
     train = {"epochs": 1, "batch_size": 4, "precision": "fp16", "log_every": 1, **train}
-    return qnet.fit({"train": train, "run": {"device": "cpu"}}, model, data, data)
+    return qnet.fit({"train": train, "run": {"device": "cpu"}}, model, *data)
 
 
 def spoil_batches(monkeypatch, steps):
@@ -129,7 +128,7 @@ def spoil_batches(monkeypatch, steps):
 def test_a_run_goes_on_past_a_loss_that_overflows_and_says_so(monkeypatch, capsys):
     spoil_batches(monkeypatch, {0, 49})
     model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
-    result = fit_in_fp16(model)
+    result = fit_in_fp16(model, epochs=3)
     assert result.metrics["packed_top1"] > 70
     assert "Skipped 2 step(s) whose loss overflowed fp16" in capsys.readouterr().err
     assert Checkpoint.load(result.dir / "last.pt").training["scaler"]["scale"] > 1
