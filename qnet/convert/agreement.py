@@ -1,7 +1,7 @@
 """Comparing the answers of a model and its packed form on labelled data."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -35,6 +35,7 @@ LabelledData = PathLike | Split | Answered | tuple[Any, Any] | Iterable[tuple[An
 MIN_AGREEMENT = 98.5  # percent
 _ROUNDING_ERROR = 1e-6  # of a tensor's largest value, as after a long sum in float32
 _TRIALS = 16
+_MOST_SUSPECTS = 16  # samples with two answers that are checked node by node
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,19 @@ def _batches(data: LabelledData, graph: Graph) -> Iterable[tuple[Any, Any]]:
     return data
 
 
-def compare(model: nn.Module, packed: PackedModel, data: LabelledData) -> Accuracy:
-    """Measure both models, and raise if their answers differ by more than rounding explains."""
+def compare(
+    model: nn.Module, packed: PackedModel, data: LabelledData, verify: Callable[[Tensor], object]
+) -> Accuracy:
+    """Measure both models, and raise if their answers differ by more than rounding explains.
+
+    Args:
+        model: The source.
+        packed: Its packed form.
+        data: What to run them on.
+        verify: Checks every node on a batch. Near ties are excused only if they pass it too.
+    """
     columns, count, ties = [], 0, 0
+    suspects: list[Floats] = []
     for batch in _batches(data, packed.graph):
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise DataError("`data` must be a data set's path, or batches of (inputs, labels)")
@@ -77,6 +88,7 @@ def compare(model: nn.Module, packed: PackedModel, data: LabelledData) -> Accura
             answers = _scores(infer(model, x)).argmax(1)
         if (differs := answers != packed_answers).any():
             ties += _count_ties(model, x[differs], answers[differs], packed_answers[differs])
+            suspects += list(x[differs][: _MOST_SUSPECTS - len(suspects)])
         columns.append([labels, answers, packed_answers])
         count += len(x)
     if not columns:
@@ -90,6 +102,9 @@ def compare(model: nn.Module, packed: PackedModel, data: LabelledData) -> Accura
             f"on {explained:.2f}% of {count:,} samples, under {MIN_AGREEMENT}% "
             f"(top-1 {top1:.2f}%, packed {packed_top1:.2f}%)"
         )
+    if agreement < MIN_AGREEMENT:
+        for batch in torch.from_numpy(np.stack(suspects)).float().split(4):
+            verify(batch)
     return Accuracy(top1, packed_top1, agreement, count, ties)
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -66,8 +67,11 @@ def export(
     with replacing(path) as temporary:
         size = temporary.write_bytes(serialize(graph))
         stored = read_graph(temporary)
-        worst = verify(stored, traced, probe)
-        accuracy = None if data is None else compare(traced.source, PackedModel(stored), data)
+        check = partial(verify, stored, traced)
+        worst = check(probe)
+        accuracy = (
+            None if data is None else compare(traced.source, PackedModel(stored), data, check)
+        )
     return Report(Path(path), Summary.of(stored, size), len(stored.nodes), worst, accuracy)
 
 

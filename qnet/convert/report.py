@@ -25,7 +25,7 @@ class Report:
             accuracy = (
                 f"{a.top1:.2f}% top-1, {a.packed_top1:.2f}% packed; the same answer on "
                 f"{a.agreement:.2f}% of {a.count:,} samples"
-            ) + (f"; {a.ties:,} of the rest are near ties" if a.ties else "")
+            ) + (f"; near ties: {a.ties:,}" if a.ties else "")
         return (
             f"{self.summary}\n"
             f"Verified: {self.nodes} nodes against float64; integer sums exact, floats within "

@@ -233,10 +233,20 @@ def test_near_ties_are_told_from_wrong_answers():
         def __call__(self, x):
             return model(torch.tensor(x) - self.error).detach().numpy()
 
-    accuracy = agreement.compare(model, Packed(1e-7), (x, torch.tensor([0, 0, 1])))
+    data, verified = (x, torch.tensor([0, 0, 1])), []
+    accuracy = agreement.compare(model, Packed(1e-7), data, verified.append)
+    assert torch.equal(torch.cat(verified), x[:1])
     assert (accuracy.ties, round(accuracy.agreement)) == (1, 67)
     with pytest.raises(VerificationError, match=r"66\.67% of 3 samples"):
-        agreement.compare(model, Packed(0.2), (x, torch.tensor([0, 0, 1])))
+        agreement.compare(model, Packed(0.2), data, verified.append)
+
+
+def test_one_near_tie_among_a_few_samples_does_not_fail_an_export(tmp_path, monkeypatch):
+    model, x = filled(nn.Linear(2, 2, bias=False), torch.eye(2)), torch.tensor([[1.0, 1], [2, 1]])
+    infer = agreement.infer
+    monkeypatch.setattr(agreement, "infer", lambda *both: infer(*both) + np.float32([0, 2e-7]))
+    report = qnet.export(model, x, tmp_path / "m.qnet", data=(x, torch.zeros(2)))
+    assert "50.00% of 2 samples; near ties: 1" in str(report)
 
 
 def test_a_lone_logit_is_compared_by_its_sign(tmp_path):
