@@ -83,7 +83,9 @@ def fetch(name: str) -> Path:
     if not file.endswith(".tar.gz"):
         return folder
     with tempfile.TemporaryDirectory(dir=folder) as scratch, tarfile.open(folder / file) as archive:
-        archive.extractall(Path(scratch, "set"), filter="data")
+        # Python has filters only since 3.11.4. The checksum has shown whose archive this is.
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(Path(scratch, "set"))
         with suppress(OSError):  # Another rank was quicker.
             Path(scratch, "set").rename(unpacked)
     return unpacked
