@@ -21,7 +21,8 @@ _ROWS_SEARCHED = 50  # to choose the separator
 _ROWS_SAMPLED = 200
 _PICTURES = SUFFIXES + UNREADABLE
 _SPACED = re.compile(rf'"?(.*?(?:{"|".join(map(re.escape, _PICTURES))}))"?(?:\s+(.*))?', re.I)
-_FILE_NAME = re.compile(r"(?!.*\.(name|path)$).*\.[a-z]\w{1,4}$", re.I)  # not R's `file.name`
+_FILE_NAME = re.compile(r".*\.[a-z]\w{1,4}$", re.I)
+_PATH_HEADING = re.compile(r"((file|path|image|img|photo|name|id)[ _.-]?)+|\d+", re.I)  # 0: pandas
 
 
 class Row(NamedTuple):
@@ -97,7 +98,7 @@ def _names_an_image(row: Row, file: Path) -> bool:
 def _is_data(row: Row, body: list[Row], path_at: int) -> bool:
     """Whether a row above the first image is like those below, though its file was not found."""
     path, others = row.at(path_at), [n for n, c in enumerate(row.cells) if c and n != path_at]
-    if not others or path.isdecimal():  # a title, or pandas' numbers for columns
+    if not others or _PATH_HEADING.fullmatch(path):  # a title, or the headings
         return False
     is_repeated = (any(below.at(n) == row.at(n) for below in body) for n in others)
     return bool(_FILE_NAME.match(path)) or any(is_repeated)
