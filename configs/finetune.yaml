@@ -17,7 +17,7 @@ train:
   epochs: 4
   batch_size: 16
   label_smoothing: 0.1
-  freeze_statistics: true
+  freeze_statistics: auto
   eval_every: 4
 optimizer:
   name: adamw

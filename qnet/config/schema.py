@@ -14,6 +14,8 @@ from pydantic import (
     JsonValue,
     PrivateAttr,
     SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_validator,
     model_serializer,
     model_validator,
 )
@@ -192,9 +194,9 @@ class TrainConfig(Section):
     CPU."""
     label_smoothing: Fraction = 0.0
     """The share of each target that is spread over all classes."""
-    freeze_statistics: bool = False
+    freeze_statistics: bool | Literal["auto"] = False
     """Keep BatchNorm's running mean and variance, and normalise by them. For fine-tuning on few
-    images."""
+    images. `auto` does so unless the model has 1-bit layers, whose outputs have another scale."""
     eval_every: PositiveCount = 1
     """Evaluate and write checkpoints after this many epochs, and after the last."""
     checkpoint_minutes: float = Field(default=10.0, ge=0, le=_MAX_COUNT)
@@ -289,3 +291,11 @@ class Config(Section):
     stages: dict[str, dict[str, JsonValue] | None] = {}
     """Named stages that run in order, each from the one before. Each holds its changes to `model`,
     `train`, `optimizer` and `schedule`."""
+
+    @field_validator("train")
+    @classmethod
+    def _settle_freezing(cls, train: TrainConfig, earlier: ValidationInfo) -> TrainConfig:
+        if train.freeze_statistics != "auto" or (model := earlier.data.get("model")) is None:
+            return train
+        is_binary = 1 in (model.weight_bits, model.act_bits)
+        return train.model_copy(update={"freeze_statistics": not is_binary})

@@ -54,7 +54,11 @@ def build_model(
     modules = modules or {}
     if config.factory is not None:
         model = call_factory(config, input_shape, num_classes, modules)
-        return model if q_layers(model) else quantize_by_config(model, config, modules, format_1)
+        return (
+            model
+            if q_layers(model)
+            else quantize_by_config(model, config, input_shape, modules, format_1)
+        )
     if len(input_shape) != 3:
         raise ConfigError(f"a ResNet takes images, not samples of shape {input_shape}")
     is_small = math.prod(input_shape[1:]) <= _LARGEST_SMALL_IMAGE**2
@@ -94,12 +98,17 @@ def q_layers(model: nn.Module) -> list[QLayer]:
 
 
 def quantize_by_config(
-    model: nn.Module, config: ModelConfig, modules: Modules, format_1: bool
+    model: nn.Module,
+    config: ModelConfig,
+    input_shape: tuple[int, ...],
+    modules: Modules,
+    format_1: bool,
 ) -> nn.Module:
     """Give a factory's float model the config's bits, in place."""
     options, rules = _precisions(config, modules)
+    example = torch.randn(2, *input_shape, generator=torch.Generator().manual_seed(0))
     with _explaining(config, modules):
-        quantize_in_place(model, Precision(**options), rules, format_1=format_1)
+        quantize_in_place(model, Precision(**options), rules, example, format_1)
     return model
 
 

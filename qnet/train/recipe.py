@@ -181,7 +181,8 @@ class Recipe:
         elif q_layers(model := call_factory(*arguments)):
             unused = {*RESNET_KEYS} | unused_bits(settings, chosen, model)
         else:
-            model = quantize_by_config(model, settings, self.modules, self._first_version == 1)
+            is_format_1 = self._first_version == 1
+            quantize_by_config(model, settings, task.input_shape, self.modules, is_format_1)
             unused = {*RESNET_KEYS}
         check_model(model, task)
         return model, unused

@@ -13,7 +13,7 @@ from torch import nn
 
 import qnet
 from qnet.checkpoint import Checkpoint
-from qnet.config import DataConfig, DistillConfig
+from qnet.config import DataConfig, DistillConfig, load_config
 from qnet.errors import ConfigError, FileError
 from qnet.models import resnet
 from qnet.nn import QLinear
@@ -261,3 +261,13 @@ def test_low_bits_train_on_a_gpu_and_the_checkpoint_loads_without_one():
         CUDA_VISIBLE_DEVICES="",
     )
     assert outcome.stdout == "False (1, 10)\n", outcome.stderr
+
+
+def test_finetuning_keeps_the_float_statistics_only_without_1_bit_layers():
+    for bits, is_frozen in [
+        ("weight_bits=8", True),
+        ("weight_bits=1", False),
+        ("act_bits=1", False),
+    ]:
+        config = load_config("finetune", ["data.path=photos", f"model.{bits}"])
+        assert config.train.freeze_statistics is is_frozen
