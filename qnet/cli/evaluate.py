@@ -27,6 +27,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Measure accuracy in float32, in total and for each class."""
+    from qnet.cli.held_out import held_out
     from qnet.data import Skipped, open_dataset
     from qnet.text import say, table
 
@@ -35,10 +36,13 @@ def run(
     if dataset.description:
         say(f"Data: {dataset.description}")
     split = split or dataset.evaluation_name
-    if split == "all":
-        say(f"{data} has no splits, so all of it is scored, also any images that were trained on")
     skipped = Skipped() if skip_corrupt else None
-    answers = classifier.score(dataset.split_for(classifier.classes, split, skipped))
+    images = dataset.split_for(classifier.classes, split, skipped)
+    if split != "train":
+        images, split, remark = held_out(images, split, model)
+        if remark:
+            say(remark)
+    answers = classifier.score(images)
     classes, left_out = answers.by_class(classifier.classes), len(skipped or ())
     if as_json:
         totals = {"top1": answers.top1, "top5": answers.top5, "count": answers.count}

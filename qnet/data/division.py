@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qnet.config import DataConfig
-from qnet.data.fingerprints import DAMAGED, UNCHECKED, UNKNOWN, Digests, Fingerprints
+from qnet.data.fingerprints import DAMAGED, UNCHECKED, UNKNOWN, Digests, Fingerprints, is_in, union
 from qnet.data.split import Labels, Split
 from qnet.errors import ConfigError, DataError
 
@@ -42,7 +42,7 @@ class Division:
 
     @property
     def trained_on(self) -> Digests:
-        return np.union1d(self.images[self.train].digests(), self.earlier)
+        return union(self.images[self.train].digests(), self.earlier)
 
     @property
     def is_held_out(self) -> bool:
@@ -59,9 +59,8 @@ class Division:
         return cls(images, **values)
 
     def also_trained_on(self, digests: Digests) -> "Division":
-        return replace(
-            self, earlier=np.union1d(self.earlier, np.setdiff1d(digests, self.trained_on))
-        )
+        new = digests[~is_in(digests, self.trained_on)]
+        return replace(self, earlier=union(self.earlier, new))
 
     def without_leaks(self) -> "Division":
         """Drop the training images and their copies from evaluation, unless that is all of it."""
@@ -146,7 +145,7 @@ def find_again(
     kinds = _kinds(then, recorded.source_size), _kinds(images, source_size)
     places = _match_by_content(then, images, *kinds)
     is_lost = places == _GONE
-    unmatched = np.setdiff1d(np.arange(len(images)), places)
+    unmatched = _unmatched(places, len(images))
     is_moved = images[unmatched].are_among(then[np.flatnonzero(is_lost)].digests())
     if is_moved.any():
         raise other_data(f"{is_moved.sum():,} image(s) are now in another class or split")
@@ -190,12 +189,16 @@ def _match_by_content(
     places = np.full(len(then), _GONE)
     for old, new in ((then.stored, now.stored), (then.pixels, now.pixels)):
         waiting: dict[tuple[int, int], list[int]] = defaultdict(list)
-        for place in np.setdiff1d(np.arange(len(now)), places)[::-1].tolist():
+        for place in _unmatched(places, len(now))[::-1].tolist():
             waiting[int(new[place]), int(new_kinds[place])].append(place)
         for position in np.flatnonzero((places == _GONE) & (old != UNKNOWN)).tolist():
             if same := waiting.get((int(old[position]), int(old_kinds[position]))):
                 places[position] = same.pop()
     return places
+
+
+def _unmatched(places: Labels, count: int) -> Labels:
+    return np.flatnonzero(~np.isin(np.arange(count), places))
 
 
 def _fill_gaps(places: Labels, unmatched: Labels, old_kinds: Labels, new_kinds: Labels) -> bool:

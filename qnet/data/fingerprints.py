@@ -78,19 +78,29 @@ class Fingerprints:
         return Fingerprints(*map(np.concatenate, columns))
 
     def digests(self) -> Digests:
-        """Return every digest by which a copy of one of these images can be recognised."""
+        """Return, in order, the digests by which a copy of any of these images is recognised."""
         known = self.pixels != UNKNOWN
-        every = np.union1d(self.stored[known], self.pixels[known])
-        return every[every != UNKNOWN]
+        return union(self.stored[known], self.pixels[known])
 
     def are_among(self, digests: Digests) -> NDArray[np.bool_]:
-        """Return for each image whether it has one of these digests."""
-        return np.isin(self.stored, digests) | np.isin(self.pixels, digests)
+        """Return for each image whether it has one of these digests, which are in order."""
+        return is_in(self.stored, digests) | is_in(self.pixels, digests)
 
     def originals(self) -> Labels:
         """Return for each image the position of its first copy, which is mostly its own."""
         _, firsts, groups = np.unique(self.pixels, return_index=True, return_inverse=True)
         return np.where(self.pixels == UNKNOWN, np.arange(len(self)), firsts[groups])
+
+
+def union(*parts: Digests) -> Digests:
+    """Return the known digests in order, each once. For millions, NumPy's own is far slower."""
+    every = np.sort(np.concatenate(parts))
+    return every[(np.diff(every, prepend=UNKNOWN) != 0) & (every != UNKNOWN)]
+
+
+def is_in(digests: Digests, ordered: Digests) -> NDArray[np.bool_]:
+    """Return for each digest whether it is among the ordered ones."""
+    return np.searchsorted(ordered, digests, "right") > np.searchsorted(ordered, digests)
 
 
 def pixel_digest(image: Any) -> int:

@@ -65,8 +65,7 @@ def build_model(
     stem = config.stem if config.stem != "auto" else "cifar" if is_small else "imagenet"
     options, rules = _precisions(config, modules)
     options |= {"width": config.width, "in_channels": input_shape[0], "layers": rules}
-    if not config.float_shortcuts:
-        options["float_shortcuts"] = False
+    options["float_shortcuts"] = config.float_shortcuts
     with _explaining(config, modules):
         if config.width > 2:
             _check_size(config)
@@ -125,6 +124,8 @@ def _explaining(config: ModelConfig, modules: Modules) -> Iterator[None]:
 def _precisions(config: ModelConfig, modules: Modules) -> tuple[dict[str, Any], Rules]:
     """Return the default bits and methods, and the rules for single layers."""
     options = _resolved({key: getattr(config, key) for key in vars(Precision())}, modules)
+    if config.act_bits != 1:
+        options["pad_value"] = 0  # It is what 1-bit activations are padded with.
     return options, {
         pattern: _resolved(rule.model_dump(exclude_none=True), modules)
         for pattern, rule in config.layers.items()

@@ -10,17 +10,13 @@ from qnet.errors import ArgumentError, ConfigError, ConversionError, QNetError, 
 from qnet.nn.inference import copy_of, device_of, evaluating
 from qnet.train.task import Task
 
-_ONEDNN_BLOCK = 16  # channels, with AVX-512
-
 
 def place(
     model: nn.Module, task: Task, device: torch.device, is_users: bool
 ) -> torch.memory_format:
     """Channels-last, unless the model cannot bear it, as when it flattens by `view`."""
     layout = torch.channels_last if len(task.input_shape) == 3 else torch.contiguous_format
-    if device.type == "cpu" and any(map(_breaks_onednn, model.modules())):
-        layout = torch.contiguous_format
-    elif is_users:
+    if is_users:
         try:
             _probe(model, task, layout)
         except RuntimeError:
@@ -53,16 +49,6 @@ def check_model(model: nn.Module, task: Task) -> None:
         warnings.warn(
             f"the model will train, but cannot be packed: {error}", QNetWarning, stacklevel=1
         )
-
-
-def _breaks_onednn(layer: nn.Module) -> bool:
-    """Channels-last, the CPU kernel for its weight gradient overruns a buffer (torch 2.13)."""
-    return (
-        isinstance(layer, nn.Conv2d)
-        and layer.kernel_size == (1, 1)
-        and layer.stride != (1, 1)
-        and layer.in_channels // layer.groups < _ONEDNN_BLOCK
-    )
 
 
 def _probe(model: nn.Module, task: Task, layout: torch.memory_format) -> object:

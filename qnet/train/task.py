@@ -129,7 +129,7 @@ def load_task(
     sources = _open(config, history, train_data, val_data, once)
     resumed = history.checkpoint if history.is_resumed else None
     if resumed is None:
-        recorded = division = _divide_anew(sources, config, history.checkpoint)
+        recorded = division = _divide_anew(sources, config, history.checkpoint, once)
         changed = 0
     else:
         recorded = _recorded_division(resumed, sources, config, once)
@@ -265,8 +265,11 @@ def _classes(found: tuple[str, ...], config: DataConfig) -> tuple[str, ...]:
     return classes
 
 
-def _divide_anew(sources: _Sources, config: DataConfig, start: Checkpoint | None) -> Division:
-    earlier = start.division.trained_on if start and start.division else NO_DIGESTS
+def _divide_anew(
+    sources: _Sources, config: DataConfig, start: Checkpoint | None, once: Once
+) -> Division:
+    before = None if start is None else once(partial(division_of, start))
+    earlier = NO_DIGESTS if before is None else before.trained_on
     division = divide(sources.images, len(sources.train), config, earlier)
     if sources.separate is not None and not division.is_held_out:
         others = ", or images that model.init was trained on" if len(earlier) else ""

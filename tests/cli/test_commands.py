@@ -98,9 +98,10 @@ def test_predict_follows_links_as_training_does(qnet_command, digits_run, digit,
 
 
 def test_names_stay_plain_text_in_any_terminal(tmp_path):
-    model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 1))
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
+    model[2].bias.data = torch.tensor([20.0, 0])
     preprocess = qnet.Preprocess(resize=8, crop=8, mean=[0] * 3, std=[1] * 3)
-    qnet.export(model, torch.ones(1, 3, 8, 8), tmp_path / "m.qnet", preprocess, ["\x1b[2J猫"])
+    qnet.export(model, torch.ones(1, 3, 8, 8), tmp_path / "m.qnet", preprocess, ["\x1b[2J猫", "b"])
     Image.new("RGB", (8, 8)).save(tmp_path / "a\tb.png")
     code = f"""
         import contextlib, os, sys, qnet.cli

@@ -9,18 +9,16 @@ import torch
 
 import qnet
 from qnet.checkpoint import Checkpoint
-from qnet.config import DataConfig, shipped_configs
+from qnet.config import shipped_configs
 from qnet.data import open_dataset
 from qnet.errors import ConfigError, DataError, TrainingError, VerificationError
 from qnet.memory import default_pool
-from qnet.models import build_model, resnet
+from qnet.models import build_model
 from qnet.nn import QConv2d
 from qnet.train import fitting, recipe, rehearse
 from qnet.train.folder import choose_folder, claim
 from qnet.train.loop import Trainer
-from qnet.train.placement import place
 from qnet.train.saving import Saver
-from qnet.train.task import load_task
 from tests.helpers import SHALLOW, encoded, photo, record, start_qnet, write_cifar, write_photos
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
@@ -133,19 +131,6 @@ def test_every_shipped_config_takes_a_step(name):
     small = ["model.init=null", "model.width=0.125", "data.size=16", "train.batch_size=4"]
     *_, step = rehearse(name, ["data.path=synthetic", "data.classes=3", "run.device=cpu", *small])
     assert 0 < float(step.split()[-1]) < 20
-
-
-@pytest.mark.parametrize(("block", "bits"), [("basic", 32), ("basic", 4), ("preact", 1)])
-@pytest.mark.parametrize(("width", "is_planar"), [(0.25, True), (1, False)])
-def test_a_narrow_strided_shortcut_stays_planar_on_the_cpu(block, bits, width, is_planar):
-    """Channels-last, its backward pass corrupts the heap."""
-    model = resnet(8, 10, "cifar", block, bits, bits, width=width, in_channels=1)
-    layout = place(model, load_task(DataConfig(path="digits")), torch.device("cpu"), False)
-    inputs = []
-    model.stage2[0].shortcut.conv.register_forward_pre_hook(lambda _, x: inputs.extend(x))
-    scores = model(torch.randn(4, 1, 16, 16).contiguous(memory_format=layout))
-    assert [x.is_contiguous() for x in inputs] == [is_planar]
-    scores.sum().backward()
 
 
 def test_synthetic_data_runs_to_the_end():

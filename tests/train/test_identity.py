@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 import qnet
 from qnet.checkpoint import Checkpoint
@@ -72,6 +73,16 @@ def test_commands_and_later_runs_score_only_images_that_were_not_trained_on(qnet
     assert f"{result.metrics['top1']:.2f}% top-1" in out
     assert "of 6 samples" in out
     assert "Left out 24 of 30" in out
+    Path("seen/red").mkdir(parents=True)
+    division = Checkpoint.load("alone.pt").division
+    Image.open(sorted(Path("photos").glob("*/*"))[division.train[0]]).save("seen/red/copy.png")
+    for model in ("alone.pt", result.dir / "model.qnet"):
+        whole, seen = (
+            json.loads(qnet_command("eval", model, "--data", data, "--json").out)
+            for data in ("photos", "seen")
+        )
+        assert (whole["count"], whole["split"], seen["split"]) == (6, "held out", "train")
+    assert "no record of its training" in qnet_command("eval", "m.qnet", "--data", "photos").error
     later = fit(f"model.init={result.dir}", "data.split_seed=1", "data.val_fraction=0.5")
     first, second = (Checkpoint.load(r.dir / "last.pt").division for r in (result, later))
     assert set(second.evaluation) <= set(first.evaluation)
