@@ -25,6 +25,7 @@ T = TypeVar("T")
 _FIRST_LOOK, _MOST_CLASSES, _MOST_FILES = 64, 1024, 20_000  # numbers of images that are opened
 _MOST_MEASURED, _MEASURED_VALUES = 2048, 2**24  # for the mean and the deviation
 _PHOTO_RESIZE, _PHOTO_CROP = 256, 224
+_GLANCE = 32  # the least side at which a JPEG is searched for colour
 _ALIKE_SHARE, _ALIKE_RATIO = 0.9, 1.1  # So many images, so near in aspect ratio, have one shape.
 _STRIP_RATIO = 2  # The centre square of such images is no more than half of them.
 _PHOTO_RATIO = 1.5  # Pretrained weights have seen photos of up to this ratio, cropped.
@@ -168,7 +169,7 @@ def _look_further(split: Split) -> list[_Look]:
     if isinstance(split.images, np.ndarray) and split.images.ndim == 4:
         return [_look_at_stack(stack) for stack in split.stacks()]
     chosen = split if len(split) <= _MOST_FILES else split.sample(_MOST_FILES // 2, _MOST_FILES)
-    looks = _each(chosen, lambda image: None if is_8_bit_grey(image) else _look(image))
+    looks = _each(chosen, lambda image: None if is_8_bit_grey(image) else _look(image, _GLANCE))
     return [look for look in looks if isinstance(look, _Look)]
 
 
@@ -181,8 +182,8 @@ def _each(split: Split, measure: Callable[[Any], T]) -> list[T | str]:
         return list(threads.map(attempt, range(len(split))))
 
 
-def _look(image: ImageLike) -> _Look:
-    pixels = read(image, _PHOTO_RESIZE)
+def _look(image: ImageLike, least_side: int = _PHOTO_RESIZE) -> _Look:
+    pixels = read(image, least_side)
     if isinstance(pixels, np.ndarray):
         with naming(image):
             return _look_at_stack(pixels[None])
