@@ -1,4 +1,4 @@
-"""Answers on images, from Python and from `qnet predict`."""
+"""Answers on images, from Python and from `qnet predict` and `qnet eval`."""
 
 import json
 from pathlib import Path
@@ -11,6 +11,7 @@ from torch import nn
 
 import qnet
 from qnet.data import Split
+from tests.helpers import write_photos
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 16, 16, 3), np.uint8)
 PIXELS[::2] //= 4
@@ -75,3 +76,19 @@ def test_predict_answers_for_every_readable_file_and_names_the_others(qnet_comma
     status, out, _ = qnet_command("predict", "m.qnet", "new", "--json")
     assert (status, [answer["path"] for answer in json.loads(out)]) == (1, good)
     assert qnet_command("predict", "m.qnet", *good).status == 0
+
+
+def test_eval_scores_deep_images_by_the_stored_range_and_leaves_out_training(qnet_command):
+    write_photos(Path("photos"), ("red", "blue"))
+    for path in Path("photos").glob("*/*.jpg"):
+        with Image.open(path) as photo:
+            red = np.asarray(photo)[..., 0].astype(np.uint16) << 4
+        Image.fromarray(red).save(path.with_suffix(".png"))
+        path.unlink()
+    options = "data.path=photos", "train.epochs=1", "train.batch_size=8", "run.dir=run"
+    assert qnet_command("train", "digits", *options).status == 0
+    trained = json.loads(Path("run/metrics.json").read_text())
+    assert qnet.load("run/model.qnet").preprocess.pixel_range == (0, 4095)
+    for model in ("run/model.qnet", "run/last.pt"):
+        score = json.loads(qnet_command("eval", model, "--data", "photos", "--json").out)
+        assert (score["split"], score["count"], score["top1"]) == ("held out", 4, trained["top1"])
