@@ -18,6 +18,7 @@ from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from qnet.nn.inference import copy_of, evaluating
 from qnet.nn.leaves import Tracer, fx_leaf
@@ -27,7 +28,8 @@ Uses = list[tuple[str, bool]]  # In running order: a layer, and whether it is ca
 _LAYERS = _ConvNd, nn.Linear
 # Operations that ask a tensor for its shape, type or device, and do not read its values.
 _QUERIES = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_cuda", "requires_grad"}
-_QUERIES |= {"type_as", "new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"}
+_QUERIES |= {"new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"}
+_CASTS = {"to", "type_as", "view_as", "expand_as"}  # They read only their first argument.
 _IMAGE_SIZES = 32, 28, 64, 224
 _MOST_GUESSES = 8
 
@@ -91,14 +93,16 @@ def _traced_uses(model: nn.Module, layers: dict[str, Any]) -> Uses:
         if node.op == "call_module":  # torch's own blocks, such as attention, are not traced into.
             inside = model.get_submodule(node.target).modules()
             uses += [(names[module], True) for module in inside if module in names]
-        elif _name_of(node) not in _QUERIES:
-            read = [weights.get(str(n.target)) for n in node.all_input_nodes if n.op == "get_attr"]
-            uses += _reads(layers, read)
+        else:
+            inputs = [n.target if n.op == "get_attr" else "" for n in node.all_input_nodes]
+            uses += _reads(layers, _name_of(node), [weights.get(name) for name in inputs])
     return uses
 
 
-def _reads(layers: dict[str, Any], values: Collection[Any]) -> Uses:
-    weights = {id(value) for value in values if isinstance(value, nn.Parameter)}
+def _reads(layers: dict[str, Any], operation: str, arguments: list[Any]) -> Uses:
+    """The layers whose weights an operation computes with."""
+    read = [] if operation in _QUERIES else arguments[:1] if operation in _CASTS else arguments
+    weights = {id(value) for value in read if isinstance(value, nn.Parameter)}
     return [(n, False) for n, m in layers.items() if id(m._parameters.get("weight")) in weights]
 
 
@@ -122,9 +126,8 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not self._depth and isinstance(result, Tensor | tuple) and func.__name__ not in _QUERIES:
-            is_shape = isinstance(result, torch.Size)
-            self.uses += [] if is_shape else _reads(self.layers, [*args, *(kwargs or {}).values()])
+        if not self._depth and any(isinstance(part, Tensor) for part in tree_leaves(result)):
+            self.uses += _reads(self.layers, func.__name__, tree_leaves([args, kwargs]))
         return result
 
 

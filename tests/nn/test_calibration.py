@@ -274,5 +274,8 @@ def train_as_a_rank(rank, folder):
 
 
 def test_ranks_in_a_users_own_loop_get_the_same_scales(tmp_path):
-    torch.multiprocessing.start_processes(train_as_a_rank, (tmp_path,), 2, start_method="fork")
+    torch.multiprocessing.set_forkserver_preload(["qnet.train", "tests.helpers"])
+    torch.multiprocessing.start_processes(
+        train_as_a_rank, (tmp_path,), 2, start_method="forkserver"
+    )
     assert torch.load(tmp_path / "0.pt") == torch.load(tmp_path / "1.pt")

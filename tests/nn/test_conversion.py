@@ -195,8 +195,8 @@ class Functional(nn.Module):
     def forward(self, x):
         if not self.is_traceable and x.dim() != 2:
             raise ValueError
-        x = self.first(x.to(self.last.weight.dtype))
-        return self.last(self.called.forward(F.linear(x, self.read.weight)))
+        x = self.first(x.to(self.last.weight.dtype).to(self.last.weight))
+        return self.last(self.called.forward(F.linear(x, self.read.weight.type_as(x))))
 
 
 @pytest.mark.parametrize("is_traceable", [True, False])
