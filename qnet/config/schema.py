@@ -14,7 +14,9 @@ from pydantic import (
     JsonValue,
     PrivateAttr,
     SerializerFunctionWrapHandler,
+    ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_serializer,
     model_validator,
@@ -169,6 +171,14 @@ class DataConfig(Section):
     workers: int | None = Field(default=None, ge=0, le=256)
     """Up to 256 processes that stream, for each rank. By default its cores less one, up to 16."""
     augment: AugmentConfig = AugmentConfig()
+
+    @field_validator("size", mode="wrap")
+    @classmethod
+    def _explain_size(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:  # Each type of the union has its own complaint.
+            raise ValueError(f"give a side or [height, width], from 1 to {_MAX_SIDE:,}") from None
 
 
 class DistillConfig(Section):

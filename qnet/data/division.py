@@ -54,7 +54,7 @@ class Division:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Division":
-        values = state | {k: np.asarray(v) for k, v in state.items() if not isinstance(v, int)}
+        values: Any = {k: v if isinstance(v, int) else np.asarray(v) for k, v in state.items()}
         images = Fingerprints(*(values.pop(field.name) for field in fields(Fingerprints)))
         return cls(images, **values)
 

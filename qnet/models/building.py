@@ -21,7 +21,7 @@ from qnet.text import format_bytes
 
 _LARGEST_SMALL_IMAGE = 64
 _TRIAL_WIDTH = 0.25
-_BYTES_PER_WEIGHT = 8  # A float32, in the model and in its checkpoint.
+_BYTES_PER_WEIGHT = 16  # four float32s: the value, the gradient and the optimizer's two averages
 
 
 def user_sources(config: ModelConfig) -> list[str]:

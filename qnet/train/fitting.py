@@ -33,14 +33,11 @@ from qnet.train.ranks import Ranks, join_ranks
 from qnet.train.recipe import Recipe
 from qnet.train.restarts import Launch
 
-_SMALLER = "Lower train.batch_size, data.size, data.classes or model.width"
 _REMEDIES = {  # for torch's errors that a setting can mend
     "more than 1 value per channel": "BatchNorm needs two images at a time. Raise "
     "train.batch_size, lower train.accumulate, or set train.freeze_statistics=true",
     "DataLoader worker (pid": "If memory ran short, lower data.workers. Any earlier checkpoint is "
     "intact",
-    "can't allocate memory": _SMALLER,
-    "Unable to allocate": _SMALLER,
 }
 
 
@@ -209,7 +206,7 @@ def _environment(config: Config, ranks: Ranks) -> Iterator[None]:
             memory_settings(config, ranks.device),
         ):
             yield
-    except (ValueError, RuntimeError, MemoryError) as error:
+    except (ValueError, RuntimeError) as error:
         for sign, remedy in _REMEDIES.items():
             if sign in str(error) and not isinstance(error, QNetError):
                 raise TrainingError(f"{first_line(error).strip()}\n{remedy}") from error
