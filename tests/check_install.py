@@ -11,16 +11,23 @@ import shutil
 import subprocess
 import sys
 import tarfile
-import venv
+import tomllib
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGED = ("qnet", "cuda", "configs")
+# What leans hardest on the dependencies, and so runs again on their oldest versions.
+FLOOR_TESTS = (
+    "tests/cli/test_commands.py tests/compatibility/test_stored_files.py tests/config "
+    "tests/data/test_any_layout.py tests/data/test_downloads.py tests/test_images.py "
+    "tests/test_text.py"
+)
 SAVE_A_DIGIT = """
 from PIL import Image
 from qnet.data import open_dataset
@@ -39,9 +46,9 @@ print(shipped("cuda"), shipped("configs"), sep="\\n")
 class Shell:
     """Runs commands in a folder of its own, with a new virtual environment activated."""
 
-    def __init__(self, folder, has_tools):
+    def __init__(self, folder, has_tools, python):
         self.folder, programs = folder, str(folder / "env/bin")
-        venv.create(folder / "env", symlinks=True, with_pip=True)
+        subprocess.run([python, "-m", "venv", folder / "env"], check=True)
         self.variables = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")} | {
             "PATH": os.pathsep.join([programs, os.environ["PATH"]]) if has_tools else programs,
             "PIP_COMPILE": "0",  # Most of torch is never imported.
@@ -68,10 +75,10 @@ class Shell:
 
 
 @contextmanager
-def new_shell(has_tools=True):
+def new_shell(has_tools=True, python=sys.executable):
     """Deleted at once, since a CUDA build of torch takes gigabytes."""
     with TemporaryDirectory() as folder:
-        yield Shell(Path(folder).resolve(), has_tools)
+        yield Shell(Path(folder).resolve(), has_tools, python)
 
 
 def sources(*paths):
@@ -79,6 +86,29 @@ def sources(*paths):
     command = ["git", "ls-files", "--cached", "--others", "--exclude-standard", *paths]
     names = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
     return {name for name in names if (ROOT / name).exists()}
+
+
+def oldest_python():
+    """The system's own, such as Debian 12's 3.11.2, if it is older and can build qnet."""
+    code = f"""
+import ensurepip, pathlib, sys, sysconfig
+assert (3, 11) <= sys.version_info[:3] < {sys.version_info[:3]}
+assert pathlib.Path(sysconfig.get_path("include"), "Python.h").exists()"""
+    system = shutil.which("python3", path=os.defpath)
+    is_older = system and not subprocess.run([system, "-c", code], capture_output=True).returncode
+    return system if is_older else sys.executable
+
+
+def floors():
+    """The oldest version that each requirement admits, but for torch, whose old builds are huge."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    lines = project["build-system"]["requires"] + project["project"]["dependencies"]
+    pins = {}
+    for requirement in map(Requirement, lines):
+        (floor,) = (each.version for each in requirement.specifier if each.operator == ">=")
+        pins[requirement.name] = floor
+    pins["torch"] = re.search("^torch==(.*)", (ROOT / "constraints.txt").read_text(), re.M)[1]
+    return [f"{name}=={version}" for name, version in pins.items()]
 
 
 def documented(page, heading, language):
@@ -163,11 +193,17 @@ def test_the_wheel_trains_converts_and_predicts(trained):
     assert trained[1]["label"] == "7"
 
 
-def test_a_git_url_trains_converts_and_predicts():
-    with new_shell() as shell:
-        shell.run(f"pip install 'git+{ROOT.as_uri()}'")
+def test_a_git_url_works_with_the_oldest_declared_versions():
+    with new_shell(python=oldest_python()) as shell:
+        (shell.folder / "floors.txt").write_text("\n".join(floors()))
+        shell.variables["PIP_CONSTRAINT"] = (shell.folder / "floors.txt").as_uri()
+        shell.variables["PIP_BUILD_CONSTRAINT"] = shell.variables["PIP_CONSTRAINT"]
+        shell.run(f"pip install 'git+{ROOT.as_uri()}' pytest")
         train_and_convert(shell, "train.epochs=1")
         find_kernels_and_configs(shell)
+        shutil.copytree(ROOT / "tests", shell.folder / "tests")
+        shutil.copy(ROOT / "pyproject.toml", shell.folder)
+        shell.run(f"OMP_NUM_THREADS=1 python -m pytest --quiet {FLOOR_TESTS}")
 
 
 def test_inference_only_has_no_training_packages(inference):

@@ -23,6 +23,16 @@ jobs:
         run: git config --global --add safe.directory '*'
       - run: .ci/run
 
+  newest-python:
+    runs-on: ubuntu-24.04
+    container: python:3.14-bookworm
+    timeout-minutes: 45
+    env:
+      PIP_NO_CACHE_DIR: "1"
+    steps:
+      - uses: actions/checkout@v6
+      - run: make test
+
   wheels:
     strategy:
       fail-fast: false
