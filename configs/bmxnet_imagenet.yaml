@@ -6,21 +6,21 @@ model:
   stem: imagenet
   weight_bits: 1
   act_bits: 1
+  float_shortcuts: false
+  pad_value: 1
 data:
   size: 224
   augment:
     resized_crop: 0.08
     flip: true
 train:
-  epochs: 50
+  epochs: 40
   batch_size: 32
 optimizer:
-  name: sgd
-  lr: 0.001
-  momentum: 0.9
-  nesterov: false
+  name: nadam
+  lr: 0.01
   weight_decay: 0.0001
 schedule:
   name: step
-  milestones: [20, 40]
+  milestones: [10, 20, 30]
   factor: 0.1

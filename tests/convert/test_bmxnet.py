@@ -8,10 +8,13 @@ import torch.nn.functional as F
 from PIL import Image
 
 import qnet
+from qnet.config import load_config
 from qnet.convert.bmxnet import read_bmxnet
 from qnet.convert.bmxnet.interface import describe_input, read_labels
 from qnet.data import Split
 from qnet.errors import ArgumentError, ConversionError, FormatError, MissingFileError
+from qnet.models.building import build_model
+from qnet.nn import QConv2d
 from tests.helpers import signs
 
 SHAPE = (3, 6, 6)
@@ -308,6 +311,19 @@ def test_a_file_without_labels_is_named(tmp_path, content, message):
     (tmp_path / "labels").write_bytes(content)
     with pytest.raises(qnet.QNetError, match=message):
         read_labels(tmp_path / "labels")
+
+
+@pytest.mark.parametrize(("act_bits", "pad_value"), [(1, 1), (8, 0)])
+def test_the_shipped_config_is_bmxnets_example(act_bits, pad_value):
+    overrides = [f"model.act_bits={act_bits}", "model.width=0.125"]
+    config = load_config("bmxnet_imagenet", overrides, needs_data=False)
+    assert (config.optimizer.name, config.optimizer.lr) == ("nadam", 0.01)
+    assert (config.train.batch_size, config.train.epochs) == (32, 40)
+    assert (config.schedule.milestones, config.schedule.factor) == ([10, 20, 30], 0.1)
+    model = build_model(config.model, (3, 224, 224), 10)
+    _, *layers = (m for m in model.modules() if isinstance(m, torch.nn.Conv2d))
+    assert all(isinstance(layer, QConv2d) for layer in layers)
+    assert {(m.act_quantizer.bits, m.pad_value) for m in layers} == {(act_bits, pad_value)}
 
 
 def released(test_data, tmp_path, name, *options):
