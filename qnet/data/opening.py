@@ -1,25 +1,31 @@
 """From a name or a path to a data set."""
 
-import warnings
 from pathlib import Path
 
 from qnet.data.dataset import Dataset
 from qnet.data.downloads import PUBLIC_SETS, fetch
 from qnet.data.readers import READERS, digits, synthetic
-from qnet.errors import DataError, MissingFileError, QNetWarning, suggest
+from qnet.errors import DataError, MissingFileError, QNetError, suggest
 from qnet.files import PathLike, reading
 
 _BUILT_IN = {"digits": digits.read, "synthetic": synthetic.read}
 
 
 def open_dataset(source: PathLike, format: str | None = None) -> Dataset:
-    """The set of that name, or the one at that path, whose format is detected unless given."""
+    """Open a data set.
+
+    Args:
+        source: Its name or its path.
+        format: A key of `READERS`. By default it is detected.
+    """
     if format is not None and format not in READERS:
         raise DataError(f"unknown data format {format!r}. {suggest(format, READERS)}")
     if isinstance(source, str) and source in _BUILT_IN:
-        if Path(source).exists():
-            advice = f"{source} is the built-in set. For the folder of that name, write ./{source}"
-            warnings.warn(advice, QNetWarning, stacklevel=2)
+        if _holds_a_set(Path(source)):
+            raise DataError(
+                f"{source} is both a built-in set and a folder here. Write ./{source} for the "
+                "folder, or rename it to get the built-in set"
+            )
         return _BUILT_IN[source]()
     with reading(source) as path:
         if not path.exists():
@@ -32,6 +38,13 @@ def open_dataset(source: PathLike, format: str | None = None) -> Dataset:
     formats = "; ".join(reader.DESCRIPTION for reader in READERS.values())
     problem = "is an empty folder" if path.is_dir() and not any(path.iterdir()) else None
     raise DataError(f"{source} {problem or 'is not in a known format'}. Expected one of: {formats}")
+
+
+def _holds_a_set(path: Path) -> bool:
+    try:
+        return path.is_dir() and bool(open_dataset(path))
+    except QNetError:  # It may be a run's folder, for one.
+        return False
 
 
 def _public_set(name: str) -> Path:

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from qnet.config import DataConfig
 from qnet.data import Skipped, open_dataset
 from qnet.errors import DataError
+from qnet.train.task import load_task
 from tests.data.layouts import contents, create
-from tests.helpers import photo
+from tests.helpers import photo, write_photos
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 
@@ -103,6 +105,21 @@ def test_a_table_beside_the_folders_must_agree_with_them():
         assert ("data.path=set/labels.csv" in open_dataset("set").ambiguity) == is_ambiguous
 
 
+def test_numbered_parts_beside_any_table_may_be_no_classes():
+    assert not opened("skin_part_1 skin_part_2").ambiguity
+    create(**{"set/metadata.csv": "image_id,dx,age\na,mole,40"})
+    assert "data.path=set/metadata.csv" in open_dataset("set").ambiguity
+
+
+def test_training_refuses_two_readings_until_one_is_chosen():
+    for day in ("monday", "tuesday"):
+        write_photos(Path("set", day), count=3)
+    with pytest.raises(DataError, match="cannot tell what the classes of set are"):
+        load_task(DataConfig(path="set"))
+    assert load_task(DataConfig(path="set", format="folders")).classes == ("monday", "tuesday")
+    assert load_task(DataConfig(path="set/monday")).classes == ("blue", "green", "red")
+
+
 @pytest.mark.parametrize(
     ("folders", "message"),
     [
@@ -176,3 +193,12 @@ def test_an_image_is_known_by_its_header_if_not_by_its_name():
 
 def test_a_class_folder_whose_name_is_not_text_gets_a_name_that_is():
     assert opened(os.fsdecode(b"blue caf\xe9")).classes == ("blue", r"caf\xe9")
+
+
+def test_a_built_in_name_never_hides_a_set_of_that_name():
+    create("digits/tensorboard/events")
+    assert len(open_dataset("digits").classes) == 10
+    create("digits/tensorboard/a.png")
+    with pytest.raises(DataError, match=r"both a built-in set and a folder here. Write \./digits"):
+        open_dataset("digits")
+    assert open_dataset("./digits").classes == ("tensorboard",)

@@ -18,6 +18,7 @@ from qnet.text import listing
 
 DESCRIPTION = "a folder with a folder of images for each class"
 _UNLABELLED = re.compile(r"unlabel|unsup|pred(ict|s?$)|inference|samples?$|^extra$", re.IGNORECASE)
+_PART = re.compile(r"(images|part|batch|fold|chunk|shard)[-_ ]?\d+$", re.IGNORECASE)
 
 
 def detect(path: Path) -> bool:
@@ -125,6 +126,9 @@ def _other_reading(folders: list[Path]) -> str:
         return f"If {_listed(named)} are splits, they need a folder for each class"
     if len(folders) > 1 and any(f.name.lower() == "images" for f in folders):
         return "If `images` holds them all, they need class folders or a table of labels"
+    is_in_parts = len(folders) > 1 and all(_PART.search(f.name) for f in folders)
+    if is_in_parts and (tables := table.tables_in(folders[0].parent)):
+        return f"If they are in {tables[0].name}, set data.path={tables[0]}"
     return ""
 
 
