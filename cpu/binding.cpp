@@ -6,6 +6,9 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <atomic>
+#include <memory>
+
 #include "engine.h"
 
 namespace nb = nanobind;
@@ -153,6 +156,25 @@ void bind_engine(nb::module_& module) {
           "input"_a.noconvert(), "output"_a.noconvert());
 }
 
+// A flag for the CUDA driver to set from a thread of its own, where no Python may run. That can be
+// after the interpreter has ended, so a pending callback holds a share of the flag.
+void bind_host_flag(nb::module_& module) {
+  using Shared = std::shared_ptr<std::atomic<bool>>;
+  struct HostFlag {
+    Shared value = std::make_shared<std::atomic<bool>>(false);
+  };
+  const auto callback = [](const HostFlag& flag) {
+    void (*set)(void*) = [](void* share) {
+      (*std::unique_ptr<Shared>(static_cast<Shared*>(share)))->store(true);
+    };
+    return nb::make_tuple(uintptr_t(new Shared(flag.value)), uintptr_t(set));
+  };
+  nb::class_<HostFlag>(module, "HostFlag")
+      .def(nb::init<>())
+      .def_prop_ro("is_set", [](const HostFlag& flag) { return flag.value->load(); })
+      .def("callback", callback, "The addresses of an argument and of a C function to call once.");
+}
+
 }  // namespace
 
 NB_MODULE(_engine, module) {
@@ -166,4 +188,5 @@ NB_MODULE(_engine, module) {
   bind_passes(module);
   bind_kernels(module);
   bind_engine(module);
+  bind_host_flag(module);
 }

@@ -1,14 +1,13 @@
 """CUDA graph captures, through NVIDIA's own bindings, since PyCUDA knows nothing of them."""
 
-import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from importlib import import_module
 from typing import Any
 
 _MOVE_REFERENCE = 1  # CU_GRAPH_USER_OBJECT_MOVE
 _NO_DESTRUCTOR_SYNC = 1  # CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
-_times_of_death: dict[int, ctypes.c_int64] = {}
+_deaths: dict[int, Any] = {}  # a flag for each capture
 
 
 def capture_of(stream: int) -> int | None:
@@ -18,14 +17,14 @@ def capture_of(stream: int) -> int | None:
     error, status, capture, graph, *_ = _api().cuStreamGetCaptureInfo(stream)
     if int(error) or status != _api().CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
         return None
-    if int(capture) not in _times_of_death:
-        _times_of_death[int(capture)] = _watch(graph)
+    if int(capture) not in _deaths:
+        _deaths[int(capture)] = _watch(graph)
     return int(capture)
 
 
 def has_died(capture: int) -> bool:
     """Whether the graph and its executables are destroyed, and their last replays have ended."""
-    return _times_of_death[capture].value != 0
+    return _deaths[capture].is_set
 
 
 @contextmanager
@@ -41,25 +40,13 @@ def beside_captures() -> Iterator[None]:
             api.cuThreadExchangeStreamCaptureMode(previous)
 
 
-def _watch(graph: Any) -> ctypes.c_int64:
-    """A value that stays 0 while the graph lives, or for ever if the driver cannot tell.
-
-    The driver calls a destructor on a thread of its own, perhaps after Python has shut down. So
-    the destructor is C's `time`, which writes to its argument, and that memory is never freed.
-    """
-    address = _libc().calloc(1, ctypes.sizeof(ctypes.c_int64))
-    destructor = ctypes.cast(_libc().time, ctypes.c_void_p).value
-    error, watcher = _api().cuUserObjectCreate(address, destructor, 1, _NO_DESTRUCTOR_SYNC)
+def _watch(graph: Any) -> Any:
+    """A flag that the driver sets when the graph has died, or never if it cannot tell."""
+    flag = import_module("qnet._engine").HostFlag()
+    error, watcher = _api().cuUserObjectCreate(*flag.callback(), 1, _NO_DESTRUCTOR_SYNC)
     if not int(error):
         _api().cuGraphRetainUserObject(graph, watcher, 1, _MOVE_REFERENCE)
-    return ctypes.c_int64.from_address(address)
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None)
-    libc.calloc.restype = ctypes.c_void_p
-    return libc
+    return flag
 
 
 def _api() -> Any:
