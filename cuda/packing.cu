@@ -1,7 +1,8 @@
 // Packing the signs of an NCHW-shaped tensor of ELEMENT into [image][pixel][group][word].
 //
 // A word holds 64 channels, lowest bit first, with 1 for x >= 0. Spare bits are 0. Weights pack
-// the same way, with a filter for an image and a tap for a pixel.
+// the same way, with a filter for an image and a tap for a pixel, and their gradient comes back
+// here.
 #include "numbers.cuh"
 
 using T = ELEMENT;
@@ -37,4 +38,18 @@ extern "C" __global__ void pack_strided(int64 count, uint64* words, const T* x, 
     bits |= uint64(widen(x[i * channel_stride]) >= 0) << i;
   }
   words[(image * pixels + pixel) * pixel_words + word] = bits;
+}
+
+// A latent weight's gradient, in the weight's own order: that of its signs, which is channels-last,
+// through the surrogate. With `taps` of 1, both are read in the same order.
+extern "C" __global__ void latent_gradient(int64 count, T* out, const T* weight,
+                                           const GRADIENT* grad, int channels, int taps,
+                                           float window, int polynomial) {
+  const int64 index = thread_index();
+  if (index >= count) return;
+  const int entry = index % (channels * taps);  // within its filter
+  const auto g = widen(grad[index - entry + entry % taps * channels + entry / taps]);
+  const auto distance = fabs(widen(weight[index]));
+  const bool passes = polynomial ? distance < 1 : distance <= window;
+  out[index] = narrow<T>(!passes ? 0 : polynomial ? g * (2 - 2 * distance) : g);
 }

@@ -13,6 +13,7 @@ import qnet
 from qnet.cli import main
 from qnet.gpu.context import has_pycuda
 from qnet.gpu.kernels.convolution import FORMS
+from qnet.gpu.plans import forget_plans
 from qnet.nn.inference import true_float32
 from qnet.ops import backend
 from tests.helpers import force_form
@@ -42,6 +43,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _gpu_tests_leak_nothing(request):
     if request.node.get_closest_marker("gpu"):
+        forget_plans()  # They hold what an earlier test put in the environment.
         request.getfixturevalue("no_leaks")
 
 

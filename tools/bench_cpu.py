@@ -70,7 +70,7 @@ def timed(name: str, work: Callable[[], object]) -> Figures:
 def pack(name: str, calibration: torch.Tensor, folder: Path) -> Path:
     model = qnet.models.resnet(18, **MODELS[name])
     model(calibration)
-    preprocess = qnet.Preprocess(resize=256, crop=224, mean=(0.5,) * 3, std=(0.25,) * 3)
+    preprocess = qnet.Preprocess(resize=256, crop=224, mean=(128,) * 3, std=(64,) * 3)
     return qnet.export(model, calibration, folder / f"{name}.qnet", preprocess).path
 
 

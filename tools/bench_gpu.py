@@ -9,7 +9,9 @@ import torch
 import typer
 from gpu_bench.command import command_rows
 from gpu_bench.layers import activation_rows, convolution_rows
+from gpu_bench.loops import loop_rows
 from gpu_bench.models import model_rows
+from gpu_bench.photos import photo_rows
 from gpu_bench.rows import HEADINGS, Row
 from gpu_bench.timing import measure_ceilings
 
@@ -20,6 +22,7 @@ from qnet.text import table
 def main(
     batch: int = 256,
     models: Annotated[bool, typer.Option(help="Also whole models, which takes minutes.")] = True,
+    photos: Annotated[Path | None, typer.Option(help="Also train on a folder's JPEGs.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the ratios to an SVG or PNG.")] = None,
 ) -> None:
     choose_device("cuda")
@@ -44,6 +47,9 @@ def main(
     if models:
         add(whole := list(model_rows(batch, ceilings)))
         add(command_rows(batch, float_step=whole[0].peer))
+        add(loop_rows(batch))
+    if photos is not None:
+        add(photo_rows(photos, batch))
     print(table(HEADINGS, [row.cells() for row in rows]))
     if plot is not None:
         from plots import Ratio, plot_ratios

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 import qnet
+from qnet.data.crops import RandomCrops
 from qnet.files import shipped
 from qnet.geometry import Window
 from qnet.gpu import Kernel, kernels
@@ -34,19 +35,25 @@ CONVOLUTIONS = (  # channels and filters of a group, groups, size, window, pad v
 )
 
 
-def compare(
-    name: str, *arguments: Any, outputs: list[Tensor], tolerance: float = 0, **form: str
-) -> None:
-    """The first output must be within that share of the reference's norm."""
+def compare(name: str, *arguments: Any, tolerance: float = 0, **form: str) -> Any:
+    """Run a kernel and its reference, and return the reference's results.
+
+    The first result, or else the last tensor given, must be within that share of its norm.
+    """
     on_gpu = [_on_gpu(argument) for argument in arguments]
-    results = [torch.empty_like(out, device="cuda") for out in outputs]
-    getattr(kernels, name)(*on_gpu, *results, **form)
-    getattr(reference, name)(*arguments, *outputs)
-    actual, expected = results[0].cpu(), outputs[0]
-    if tolerance and (actual - expected).double().norm() <= tolerance * expected.double().norm():
-        return
-    if not torch.equal(actual, expected):
+    ours = getattr(kernels, name)(*on_gpu, **form)
+    theirs = getattr(reference, name)(*arguments)
+    actual, expected = _first(ours, on_gpu).cpu(), _first(theirs, list(arguments))
+    error = (actual - expected).double().norm()
+    if not (torch.equal(actual, expected) or error < tolerance * expected.double().norm()):
         sys.exit(f"{name} {form} differs from its reference")
+    return theirs
+
+
+def _first(results: Any, arguments: list[Any]) -> Tensor:
+    if results is None:
+        return next(a for a in reversed(arguments) if isinstance(a, Tensor) and a.dim())
+    return results if isinstance(results, Tensor) else results[0]
 
 
 def _on_gpu(value: Any) -> Any:
@@ -62,12 +69,12 @@ def images(dtype: torch.dtype, *shape: int) -> Tensor:
 def activations(dtype: torch.dtype, count: int) -> None:
     x, grad, out = (torch.randn(count).to(dtype) for _ in range(3))
     levels = torch.tensor(0.25), -4, 3
-    compare("sign", x, outputs=[out])
-    compare("unit_quantize", x, 3, outputs=[out])
-    compare("clip_gradient", x, grad, -1, 1, outputs=[out])
-    compare("polynomial_gradient", x, grad, outputs=[out])
-    compare("uniform_quantize", x, *levels, outputs=[out])
-    compare("uniform_gradients", x, grad, *levels, True, outputs=[out, torch.empty(())])
+    compare("sign", x, out)
+    compare("unit_quantize", x, 3, out)
+    compare("clip_gradient", x, grad, -1, 1, out)
+    compare("polynomial_gradient", x, grad, out)
+    compare("uniform_quantize", x, *levels, out)
+    compare("uniform_gradients", x, grad, *levels, True, out, torch.empty(()))
 
 
 def convolutions(form: str) -> None:
@@ -84,42 +91,51 @@ def convolutions(form: str) -> None:
         wide = torch.promote_types(dtype, torch.float32)
         scale, bias = (torch.randn(len(weight), dtype=wide) if number % 2 else None for _ in "ab")
         options = window, groups, pad
-        compare("binary_conv2d", x, weight, scale, bias, *options, outputs=[out], form=form)
+        compare("binary_conv2d", x, weight, scale, bias, *options, out, form=form)
 
 
 def around_signs(dtype: torch.dtype, channels: int) -> None:
-    x, grad, out = (images(dtype, 5, channels, 7, 9) for _ in range(3))
-    shift, halved = torch.randn(channels), images(dtype, 5, channels, 4, 5)
-    bits = torch.empty(5, 7, 9, (channels + 63) // 64, dtype=torch.int64)
-    compare("pack_shifted", x, shift, outputs=[bits])
-    compare("unpack_signs", bits, outputs=[out])
-    compare("halve", x, outputs=[halved])
-    for carried in (None, x, halved):
-        compare("sign_gradients", x, shift, grad, carried, 1.0, True, outputs=[out, shift.clone()])
+    x, grad, shift = *(images(dtype, 5, channels, 7, 9) for _ in range(2)), torch.randn(channels)
+    compare("unpack_signs", compare("pack_shifted", x, shift), channels, dtype)
+    for carried in (None, x, compare("halve", x)):
+        compare("sign_gradients", x, shift, grad, carried, 1.0, True)
+    for weight in (x.float(), x.float().contiguous()):
+        compare("latent_gradient", weight, grad, 1.0, True)
 
 
 def batch_norms(dtype: torch.dtype, channels: int) -> None:
-    y, shortcut, grad, out = (images(dtype, 5, channels, 7, 9) for _ in range(4))
-    moments, near = torch.empty(2, channels), partial(compare, tolerance=1e-3)
-    near("moments", y, outputs=[moments])
+    y, shortcut, grad = (images(dtype, 5, channels, 7, 9) for _ in range(3))
+    near = partial(compare, tolerance=1e-3)
+    moments = near("moments", y)
     for vectors, addend in (torch.randn(5, channels), shortcut), (torch.randn(2, channels), None):
         chain = y, addend, moments, list(vectors), 1e-5, addend is None
-        near("normalize", *chain, outputs=[out])
-        near("activation_gradients", grad, *chain, outputs=[out, sums := vectors.clone()])
-        near("norm_gradient", grad, y, moments, vectors[0], sums, 1e-5, outputs=[out])
+        near("normalize", *chain)
+        sums, _ = near("activation_gradients", grad, *chain)
+        near("norm_gradient", grad, y, moments, vectors[0], sums, 1e-5)
     running = [*torch.ones(2, channels).cuda(), torch.tensor(0).cuda()]
     kernels.track_moments(moments.cuda(), 9, 0.1, *running)
 
 
 def stems(dtype: torch.dtype, channels: int, height: int, width: int) -> None:
     x, weight = images(torch.float32, 2, channels, height, width), torch.randn(64, channels, 7, 7)
-    pooled = images(dtype, 2, 64, (height + 3) // 4, (width + 3) // 4)
-    places, moments = torch.empty_like(pooled, dtype=torch.uint8), torch.empty(2, 64)
     vectors, near = torch.randn(2, 64), partial(compare, tolerance=1e-3)
-    near("stem", x, weight, vectors[0], outputs=[pooled])
-    near("stem_pool", x, weight, vectors[0], outputs=[pooled, places, moments])
-    inputs = x, weight, pooled, places, moments, vectors[0], vectors, 1e-5
-    near("stem_gradient", *inputs, outputs=[weight.clone()])
+    pooled, places, moments = near("stem_pool", x, weight, vectors[0], dtype)
+    near("stem", x, weight, vectors[0], torch.empty_like(pooled))
+    near("stem_gradient", x, weight, pooled, places, moments, vectors[0], vectors, 1e-5)
+
+
+def crops(filter: str) -> None:
+    preprocess = qnet.Preprocess(resize=9, crop=9, filter=filter, mean=(0,) * 3, std=(64,) * 3)
+    cutter, draws = RandomCrops(preprocess, 0.08), np.random.default_rng(0).random((1, 4))
+    image = torch.randint(256, (3, 37, 23), dtype=torch.uint8)
+    batch = torch.empty(1, 9, 9, 3, dtype=torch.uint8, device="cuda")
+    cutter.resize_on_gpu(batch, image.flatten().cuda(), np.array([[0, 0, 37, 23]]), draws)
+    top, left, height, width = cutter.boxes(np.array([37, 23]), draws[0])
+    expected = cutter.resize(
+        image.permute(1, 2, 0).numpy()[top : top + height, left : left + width]
+    )
+    if np.abs(batch[0].cpu().numpy().astype(int) - expected).max() > 2:
+        sys.exit(f"a {filter} crop differs from its reference")
 
 
 def packed_model() -> None:
@@ -149,6 +165,8 @@ def main() -> None:
     for form in forms:
         convolutions(form)
     packed_model()
+    crops("bilinear")
+    crops("bicubic")
     if "mma" in forms:
         stems(torch.bfloat16, 3, 61, 38)
         stems(torch.float16, 1, 5, 70)

@@ -46,6 +46,9 @@ class DeviceBackend:
         with activated(self.device):
             return Queue(stream, capture_of(stream))
 
+    def is_default_queue(self) -> bool:
+        return stream_handle(self.device) == 0
+
     def fence(self, queue: Queue) -> Fence:
         if queue.capture is not None:
             return partial(has_died, queue.capture)

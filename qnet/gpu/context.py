@@ -56,6 +56,12 @@ def stream_handle(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
+def is_default_stream(device: torch.device) -> bool:
+    """Whether torch's work now goes to that device, and to its default stream."""
+    index = device.index
+    return torch._C._cuda_getDevice() == index and not torch._C._cuda_getCurrentRawStream(index)
+
+
 @cache
 def side_stream(device: torch.device) -> torch.cuda.Stream:
     """For captures. One serves all, since cuBLAS keeps a workspace for every stream it has seen."""

@@ -1,9 +1,10 @@
-"""The one way in which a kernel is launched."""
+"""`Kernel`: a CUDA function whose every launch is checked."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
 from operator import call
+from struct import Struct
 from typing import Any
 
 import torch
@@ -16,8 +17,8 @@ from qnet.gpu.captures import beside_captures
 from qnet.gpu.compiler import compile_source
 from qnet.gpu.context import activated, architecture, driver, launch_stream
 from qnet.gpu.parameters import Parameter, check_declared, check_signature, struct_format
+from qnet.memory import debugging
 from qnet.memory.blocks import note_use, side_leases
-from qnet.memory.debugging import is_debugging
 from qnet.memory.launches import describe_launch, guarded_launch, refuse_capture
 
 _UNGUARDED: AbstractContextManager[dict[str, int]] = nullcontext({})
@@ -100,7 +101,7 @@ class Kernel:
             return
         function = self._functions.get(device) or self._load(device)
         send = function.prepared_async_call
-        if is_guarded := is_debugging():
+        if is_guarded := debugging.is_debugging():
             refuse_capture(device)
             with faults.explaining_faults():  # An earlier fault is not this kernel's.
                 torch.cuda.synchronize(device)
@@ -121,6 +122,13 @@ class Kernel:
             raise faults.fault(f"{first_line(error)}\nat {context}") from error
         if stream is not None or side_leases:
             note_use(tensors)
+
+    def unchecked(self, device: torch.device, grid: Extent, block: Extent) -> Callable[[Any], None]:
+        """What launches it on the default stream, given a tuple of addresses and scalars."""
+        function, shared = self._functions[device], self.shared_bytes
+        # PyCUDA's prepared calls come down to this, but take twice as long on the way.
+        launch, pack = function._launch_kernel, Struct(function.arg_format).pack
+        return lambda values: launch(grid, block, pack(*values), shared, None)
 
     def _check_against(self, signatures: Mapping[str, Sequence[str]]) -> None:
         if self.name not in signatures:

@@ -52,6 +52,9 @@ class Backend(Protocol):
 
     def current_queue(self) -> Queue: ...
 
+    def is_default_queue(self) -> bool:
+        """Whether that is the current one, found more quickly."""
+
     def fence(self, queue: Queue) -> Fence:
         """Passes when the work that is in a stream now is done, or when a graph has died."""
 
@@ -78,6 +81,9 @@ class HostBackend:
 
     def current_queue(self) -> Queue:
         return DEFAULT_QUEUE
+
+    def is_default_queue(self) -> bool:
+        return True
 
     def fence(self, queue: Queue) -> Fence:
         return lambda: True

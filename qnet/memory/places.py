@@ -8,9 +8,12 @@ from contextvars import ContextVar
 from itertools import islice
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import nn
+
+from qnet.memory import debugging
 
 _TORCH, _QNET = (f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parent))
 _PLUMBING = (_TORCH, contextmanager.__code__.co_filename)
@@ -21,7 +24,7 @@ _names: weakref.WeakKeyDictionary[nn.Module, dict[int, str]] = weakref.WeakKeyDi
 
 @contextmanager
 def in_layer(name: str) -> Iterator[None]:
-    """State the layer for code that no module calls, such as a backward pass."""
+    """State the layer for code that no module calls, such as a packed model's."""
     token = _stated.set(name)
     try:
         yield
@@ -33,11 +36,13 @@ def current_layer() -> str:
     """The name of the innermost module that is running, within the outermost one, or ""."""
     if (stated := _stated.get()) is not None:
         return stated
-    calls, frame = [], sys._getframe().f_back
-    while frame is not None:  # A plain loop, since this runs for every layer of an eager step.
+    calls = []
+    for frame in _stack():
         if frame.f_code.co_name == "_call_impl":
             calls.append(frame)
-        frame = frame.f_back
+        is_backward = frame.f_code.co_name == "backward" and not calls
+        if is_backward and (name := getattr(frame.f_locals.get("ctx"), "qnet_layer", None)):
+            return name
     if not calls:
         return ""
     layer, model = calls[0].f_locals.get("self"), calls[-1].f_locals.get("self")
@@ -46,6 +51,12 @@ def current_layer() -> str:
     if id(layer) not in _names.get(model, ()):
         _names[model] = {id(module): name for name, module in model.named_modules()}
     return _names[model].get(id(layer)) or type(layer).__name__
+
+
+def note_layer(ctx: Any) -> None:
+    """In debug mode, let `current_layer` name the layer in the `backward` that gets this `ctx`."""
+    if debugging.is_on:
+        ctx.qnet_layer = current_layer()
 
 
 def line_of(frame: FrameType) -> str:

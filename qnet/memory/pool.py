@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from qnet.errors import ArgumentError, DeviceError, QNetError
-from qnet.memory import guards
+from qnet.memory import debugging, guards
 from qnet.memory.backend import DEFAULT_QUEUE, Span, backend_for
 from qnet.memory.blocks import Block, Holder, Kind, block_of, note_use, side_leases
 from qnet.memory.cache import Cache
@@ -86,10 +86,15 @@ class MemoryPool:
 
     def workspace(self, shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         """As `empty`, but quicker. This thread's next workspace may be the same memory."""
-        sizes, is_plain = _checked(shape, dtype), not (self.debug or is_debugging())
-        if not (is_plain and self.is_caching and self._backend.current_queue() == DEFAULT_QUEUE):
+        is_shared = self.is_caching and not self.debug and self._backend.is_default_queue()
+        is_quick = is_shared and not debugging.is_on and type(shape) is tuple
+        if is_quick and (tensor := self._workspaces.repeat(shape, dtype)) is not None:
+            self._usage.total.requests += 1
+            return tensor
+        sizes = _checked(shape, dtype)
+        if not is_shared or is_debugging():
             return self._empty(sizes, dtype, "", sys._getframe(1))
-        if (tensor := self._workspaces.find(sizes, dtype)) is None:
+        if (tensor := self._workspaces.view(sizes, dtype)) is None:
             if (tensor := self._empty(sizes, dtype, "", sys._getframe(1))).numel():
                 self._workspaces.keep(tensor)
         else:
@@ -259,8 +264,8 @@ default_pools: dict[torch.device, MemoryPool] = {}
 
 def default_pool(device: str | torch.device = "cuda") -> MemoryPool:
     """The pool that qnet's own kernels use on a device."""
-    if isinstance(device, torch.device) and device in default_pools:
-        return default_pools[device]
+    if isinstance(device, torch.device) and (known := default_pools.get(device)):
+        return known
     pool = MemoryPool(device)
     return default_pools.setdefault(pool.device, pool)
 

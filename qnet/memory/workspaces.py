@@ -1,39 +1,40 @@
 """A block that each thread keeps between requests, since taking one outlasts most kernels."""
 
 import math
-from collections.abc import Callable
-from functools import lru_cache, partial
+from collections.abc import Hashable
 from threading import get_ident
 
 import torch
 from torch import Tensor
 
-Shape = tuple[int, ...]
-
-_KEPT_VIEWS = 64
+_KEPT_VIEWS = 256
 
 
 class Workspaces:
-    def __init__(self) -> None:
-        self._by_thread: dict[int, Callable[[Shape, torch.dtype], Tensor | None]] = {}
+    """Each thread's block, and the views of it that have been asked for."""
 
-    def find(self, shape: Shape, dtype: torch.dtype) -> Tensor | None:
+    def __init__(self) -> None:
+        self._by_thread: dict[int, tuple[Tensor, dict[Hashable, Tensor]]] = {}
+
+    def repeat(self, shape: Hashable, dtype: torch.dtype) -> Tensor | None:
+        """The view that this thread got for the same request before."""
+        kept = self._by_thread.get(get_ident())
+        return kept[1].get((shape, dtype)) if kept else None
+
+    def view(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
         """The start of this thread's block. One that is too small is released."""
-        front = self._by_thread.get(thread := get_ident())
-        if front is None or (view := front(shape, dtype)) is None:
-            self._by_thread.pop(thread, None)
+        nbytes, kept = math.prod(shape) * dtype.itemsize, self._by_thread.get(get_ident())
+        if kept is None or not 0 < nbytes <= len(kept[0]):
+            self._by_thread.pop(get_ident(), None)
             return None
-        return view
+        memory, views = kept
+        if len(views) >= _KEPT_VIEWS:
+            views.clear()
+        return views.setdefault((shape, dtype), memory[:nbytes].view(dtype).view(shape))
 
     def keep(self, tensor: Tensor) -> None:
-        memory = tensor.view(-1).view(torch.uint8)
-        self._by_thread[get_ident()] = lru_cache(_KEPT_VIEWS)(partial(_front, memory))
+        self._by_thread[get_ident()] = tensor.view(-1).view(torch.uint8), {}
 
     def clear(self) -> None:
         """A block that is in use stays with its tensor, as any other does."""
         self._by_thread.clear()
-
-
-def _front(memory: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor | None:
-    nbytes = math.prod(shape) * dtype.itemsize
-    return memory[:nbytes].view(dtype).view(shape) if 0 < nbytes <= len(memory) else None

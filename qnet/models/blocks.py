@@ -1,18 +1,15 @@
 """Residual blocks, in float. `resnet` then swaps their convolutions for quantized ones."""
 
 from collections.abc import Iterator
-from functools import partial
-from typing import Any, cast
 
 from torch import Tensor, nn
 
-from qnet.models.parts import chain, conv, pooled_shortcut
-from qnet.nn import QConv2d, RPReLU, Shift
-from qnet.nn.fusion import is_plain
+from qnet.models.parts import chain, conv, pooled_shortcut, projection
+from qnet.nn import RPReLU, Shift
+from qnet.nn.fusion import residual_unit
 from qnet.nn.norm import BatchNorm, normalize
 
 EXPANSION = 4  # of a bottleneck's output
-_LARGEST_KEPT_BYTES = 16 << 20  # A larger binary convolution runs again in the backward pass.
 
 
 def _shapes(
@@ -47,7 +44,7 @@ class Basic(Block):
             self.add_module(f"act{number}", nn.ReLU())
         self.shortcut: nn.Module = nn.Identity()
         if stride > 1 or channels != out:
-            self.shortcut = chain(conv=conv(channels, out, 1, stride), bn=BatchNorm(out))
+            self.shortcut = chain(**projection(channels, out, stride), bn=BatchNorm(out))
 
     def forward(self, x: Tensor) -> Tensor:
         y = x
@@ -55,8 +52,9 @@ class Basic(Block):
             convolve, norm, act = (
                 self.get_submodule(f"{p}{number}") for p in ("conv", "bn", "act")
             )
-            shortcut = partial(self.shortcut, x) if number == self.depth else None
-            y = normalize(norm, convolve(y), act, shortcut)
+            y = normalize(
+                norm, convolve(y), act, self.shortcut(x) if number == self.depth else None
+            )
         return y
 
 
@@ -72,7 +70,7 @@ class PreAct(Block):
             self.add_module(f"act{number}", nn.ReLU())
             self.add_module(f"conv{number}", conv(*shape))
         changes_shape = stride > 1 or channels != out
-        self.shortcut = chain(conv=conv(channels, out, 1, stride)) if changes_shape else None
+        self.shortcut = chain(**projection(channels, out, stride)) if changes_shape else None
 
     def gates(self) -> Iterator[tuple[str, str]]:
         return ((f"act{number}", f"conv{number}") for number in range(1, self.depth + 1))
@@ -112,42 +110,8 @@ class Unit(Block):
         yield "clip", "conv"
 
     def forward(self, x: Tensor, skipped: Tensor | None = None) -> Tensor:
-        if skipped is None and self._fuses(x):
-            return self._fused(x)
-        y, source = self.conv(self.clip(self.shift(x))), x if skipped is None else skipped
-        shortcut = None if self.shortcut is None else partial(self.shortcut, source)
-        return normalize(self.bn, y, self.act, shortcut)
-
-    def _fuses(self, x: Tensor) -> bool:
-        layer, shift = cast(Any, self.conv), cast(Any, self.shift)
-        return (
-            is_plain(layer, QConv2d)
-            and layer.fuses(x)
-            and is_plain(shift, Shift, nn.Identity)
-            and (type(shift) is nn.Identity or shift.bias.shape == x.shape[1:2])
-            and is_plain(self.clip, nn.Identity)
-            and is_plain(self.shortcut, nn.Sequential)
-        )
-
-    def _fused(self, x: Tensor) -> Tensor:
-        unit: Any = self
-        branch = list(unit.shortcut)
-        halves = len(branch) > 0 and _is_halving(branch[0])
-        y, carried, origin = unit.conv.convolve_signs(x, getattr(self.shift, "bias", None), halves)
-        if len(branch) > 0 and not halves:
-            carried = x  # A layer may work in place, which autograd forbids on the op's view.
-        for layer in branch[1:] if halves else branch:
-            carried = layer(carried)
-        is_large = y.numel() * y.element_size() > _LARGEST_KEPT_BYTES
-        return normalize(self.bn, y, self.act, lambda: carried, origin if is_large else None)
-
-
-def _is_halving(pool: Any) -> bool:
-    return (
-        is_plain(pool, nn.AvgPool2d)
-        and (pool.kernel_size, pool.stride, pool.padding, pool.divisor_override) == (2, 2, 0, None)
-        and pool.ceil_mode
-    )
+        """`act(bn(conv(clip(shift(x)))) + shortcut(x))`. The shortcut may take `skipped`."""
+        return residual_unit(self, x, skipped)
 
 
 class UnitBottleneck(Block):

@@ -1,10 +1,13 @@
-"""Small pieces that stems, blocks and heads share."""
+"""The stem, and small pieces that it shares with blocks and heads."""
 
 from collections import OrderedDict
 
 from torch import nn
 
+from qnet.nn.fusion import Stem
 from qnet.nn.norm import BatchNorm
+
+_ONEDNN_BLOCK = 16  # channels, with AVX-512
 
 
 def chain(**modules: nn.Module | None) -> nn.Sequential:
@@ -14,6 +17,29 @@ def chain(**modules: nn.Module | None) -> nn.Sequential:
 
 def conv(channels_in: int, channels_out: int, size: int, stride: int = 1) -> nn.Conv2d:
     return nn.Conv2d(channels_in, channels_out, size, stride, size // 2, bias=False)
+
+
+def projection(channels_in: int, channels_out: int, stride: int) -> dict[str, nn.Module]:
+    """A strided 1×1 convolution.
+
+    From few channels, a pool takes the stride: on a CPU, oneDNN's kernel for such a convolution's
+    weight gradient overruns a buffer (torch 2.13).
+    """
+    if stride == 1 or channels_in >= _ONEDNN_BLOCK:
+        return {"conv": conv(channels_in, channels_out, 1, stride)}
+    return {"pool": nn.AvgPool2d(1, stride), "conv": conv(channels_in, channels_out, 1)}
+
+
+def make_stem(kind: str, block: str, channels_in: int, channels_out: int) -> nn.Module:
+    """The first layers: 3×3 for `cifar`, or 7×7 with a stride and a max pool for `imagenet`."""
+    is_large = kind == "imagenet"
+    layers = chain(
+        conv=conv(channels_in, channels_out, *((7, 2) if is_large else (3, 1))),
+        bn=BatchNorm(channels_out),
+        act=nn.ReLU() if block == "basic" or (block == "preact" and is_large) else None,
+        pool=nn.MaxPool2d(3, 2, 1) if is_large else None,
+    )
+    return Stem(OrderedDict(layers.named_children())) if is_large else layers
 
 
 def pooled_shortcut(channels_in: int, channels_out: int, stride: int) -> nn.Module:

@@ -7,8 +7,8 @@ from torch import nn
 
 from qnet.errors import ArgumentError, suggest
 from qnet.models.blocks import EXPANSION, Block, make_block
-from qnet.models.parts import chain
-from qnet.models.stems import make_stem
+from qnet.models.parts import chain, make_stem
+from qnet.nn.fusion import fuse
 from qnet.nn.norm import BatchNorm
 from qnet.nn.precision import Precision, Rules, assign
 from qnet.nn.quantizers import Choice
@@ -91,6 +91,7 @@ def resnet(
             precisions[name] = replace(precision, act_quantizer="bireal")
     _drop_activations_before_signs(model, precisions)
     replace_layers(model, precisions, trust_trace=True)
+    fuse(model)
     return model
 
 

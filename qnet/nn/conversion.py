@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from qnet.errors import ArgumentError, QNetWarning
+from qnet.nn.fusion import fuse
 from qnet.nn.inference import copy_of, device_of, evaluating
 from qnet.nn.migration import FollowFormat1, ends_in_format_1
 from qnet.nn.precision import Precision, Rules, assign
@@ -94,6 +95,7 @@ def quantize_in_place(
     elif changed := {n: p for n, p in earlier.items() if p.is_float != precisions[n].is_float}:
         model.register_load_state_dict_pre_hook(FollowFormat1(changed))
     shifted = replace_layers(model, precisions)
+    fuse(model)
 
     quantized = [name for name in plain if not precisions[name].is_float]
     floats = [name for name in structure.layers if name not in quantized]

@@ -1,56 +1,133 @@
-"""When a fused op may stand in for modules. Where it may not, they run one by one."""
+"""Running several modules as one op on a GPU. Each op computes what its modules do."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.nn.modules import module as torch_module
 
-from qnet.gpu.kernels.rows import THREAD_CHANNELS
-from qnet.ops import backend
+from qnet.gpu.kernels.stems import CONVOLUTION, POOL, suits_stem
+from qnet.nn.eligibility import are_vectors, is_channels_last, is_fusing, is_plain
+from qnet.nn.layers import QConv2d, conv_window
+from qnet.nn.layout import prefer_channels_last
+from qnet.nn.norm import BatchNorm, chain_state, learns_by_batch, normalize
+from qnet.nn.react import Shift
+from qnet.ops import backend, fused
+from qnet.ops.binary import product_dtype
 
-_DTYPES = torch.bfloat16, torch.float16, torch.float32
+_POOL_OPTIONS = POOL.kernel[0], POOL.stride[0], POOL.padding[0], POOL.dilation[0], False, False
 
 
-def is_fusing(x: Any) -> bool:
-    """Whether `x` is a batch of images where the kernels run. A traced value is not."""
+def fuse(model: nn.Module) -> None:
+    """Let any model train on the fused kernels. Its state dict and its results stay the same."""
+    for module in model.modules():
+        if type(module) is nn.BatchNorm2d:
+            module.__class__ = BatchNorm
+    prefer_channels_last(model)
+
+
+def residual_unit(unit: nn.Module, x: Tensor, skipped: Tensor | None = None) -> Tensor:
+    """`act(bn(conv(clip(shift(x)))) + shortcut(x))`, from the unit's modules of those names.
+
+    The shortcut gets `skipped` if that is given, and a unit may have none.
+    """
+    parts: Any = unit._modules
+    shift, clip, conv, shortcut = (
+        parts["shift"],
+        parts["clip"],
+        parts["conv"],
+        parts.get("shortcut"),
+    )
+    is_fused = skipped is None and is_plain(shortcut, nn.Sequential) and is_plain(clip, nn.Identity)
+    if is_fused and (problem := _sign_conv(shift, conv, x)):
+        options, operands = problem
+        if is_channels_last(x):
+            return _fused_unit(parts, options, operands)
+        operands = operands._replace(x=fused.ToChannelsLast.apply(x))
+        return _fused_unit(parts, options, operands).contiguous()
+    y = conv(clip(shift(x)))
+    carried = None if shortcut is None else shortcut(x if skipped is None else skipped)
+    return normalize(parts["bn"], y, parts["act"], carried)
+
+
+def _sign_conv(shift: Any, conv: Any, x: Tensor) -> tuple[fused.ConvOptions, fused.Operands] | None:
+    if not (is_plain(conv, QConv2d) and is_plain(shift, Shift, nn.Identity)):
+        return None
+    if type(shift) is nn.Identity:
+        return conv.as_sign_conv(x)
+    is_vector = is_fusing(x) and are_vectors([shift.bias], x.shape[1], x.device)
+    return conv.as_sign_conv(x, shift.bias) if is_vector else None
+
+
+def _fused_unit(parts: Any, options: fused.ConvOptions, operands: fused.Operands) -> Tensor:
+    norm, act, x = parts["bn"], parts["act"], operands.x
+    branch = list(parts["shortcut"]._modules.values())
+    if not branch and _keeps_shape(options, operands) and is_plain(norm, BatchNorm):
+        channels, device = x.shape[1], x.device
+        state = chain_state(norm, act, channels, device)
+        if state and learns_by_batch(norm, device) and x.numel() > channels:
+            chain = fused.NormOptions(norm.eps, norm.momentum, type(act) is nn.ReLU)
+            return fused.ResidualUnit.apply(options, chain, *operands, *state)
+
+    halves = len(branch) > 0 and _is_halving(branch[0])
+    y, carried, *bits = fused.SignConv.apply(options, halves, *operands)
+    if branch and not halves:
+        carried = x  # A layer may work in place, which autograd forbids on the op's view.
+    for layer in branch[1:] if halves else branch:
+        carried = layer(carried)
+    origin = None if fused.is_worth_keeping(y) else fused.Origin(options, (*operands, *bits))
+    return normalize(norm, y, act, carried, origin)
+
+
+def _keeps_shape(options: fused.ConvOptions, operands: fused.Operands) -> bool:
+    """Whether the convolution's output has the shape and the type of its input."""
+    height, width, down, across, top, bottom, left, right, row_gap, column_gap = options.window
     return (
-        isinstance(x, Tensor)
-        and backend.fuses(x.device)
-        and not _is_transformed()
-        and x.dim() == 4
-        and x.dtype in _DTYPES
-        and x.numel() > 0
+        down == across == 1
+        and (top + bottom, left + right) == ((height - 1) * row_gap, (width - 1) * column_gap)
+        and operands.weight.shape[0] == operands.x.shape[1]
+        and options.dtype == operands.x.dtype
     )
 
 
-def _is_transformed() -> bool:
-    """By torch.func, forward-mode differentiation or TorchScript, which need torch's own ops."""
+def _is_halving(pool: Any) -> bool:
     return (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        is_plain(pool, nn.AvgPool2d)
+        and (pool.kernel_size, pool.stride, pool.padding, pool.divisor_override) == (2, 2, 0, None)
+        and pool.ceil_mode
     )
 
 
-def suits_rows(x: Any) -> bool:
-    """Whether it also has the layout of the fused passes."""
-    return (
-        is_fusing(x)
-        and x.shape[1] % THREAD_CHANNELS == 0
-        and x.is_contiguous(memory_format=torch.channels_last)
-    )
+class Stem(nn.Sequential):
+    """Trains in one op if it is a 7×7 convolution, BatchNorm, perhaps a ReLU, and a max pool."""
 
+    def forward(self, input: Tensor) -> Tensor:
+        if not (is_fusing(input) and (state := self._state(input))):
+            return super().forward(input)
+        layers: Any = list(self)
+        weight, norm = layers[0].weight, layers[1]
+        options = fused.NormOptions(norm.eps, norm.momentum, len(layers) == 4)
+        out = fused.Stem.apply(options, product_dtype(input, weight), input, weight, *state)
+        is_planar = input.stride(1) != 1 and weight.is_contiguous()  # as torch would choose
+        return out.contiguous() if is_planar else out
 
-def is_plain(module: Any, *kinds: type[nn.Module]) -> bool:
-    """Whether it is exactly one of those, in float32, and nobody would notice it being skipped."""
-    return (
-        type(module) in kinds
-        and "forward" not in vars(module)
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
-        and not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
-        and not (torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
-        and all(p is None or p.dtype == torch.float32 for p in module._parameters.values())
-    )
+    def _state(self, x: Tensor) -> list[Tensor]:
+        """The BatchNorm's tensors, or none if the op cannot stand in for these layers."""
+        layers: Any = list(self)
+        kinds = [nn.Conv2d, BatchNorm, *([nn.ReLU] if len(layers) == 4 else []), nn.MaxPool2d]
+        if len(layers) != len(kinds) or not all(map(is_plain, layers, kinds)):
+            return []
+        conv, norm, *_, pool = layers
+        weight, window = conv.weight, (pool.kernel_size, pool.stride, pool.padding, pool.dilation)
+        is_fused = (
+            not x.requires_grad
+            and min(x.shape[2:]) > 2  # so that a channel has several values
+            and backend.has_matrix_cores(x.device)
+            and (weight.shape[1], weight.dtype, weight.device)
+            == (x.shape[1], torch.float32, x.device)
+            and suits_stem(conv.out_channels, tuple(x.shape[1:]), product_dtype(x, weight))
+            and conv_window(conv).as_list() == CONVOLUTION.as_list()
+            and (conv.bias, conv.groups, conv.padding_mode) == (None, 1, "zeros")
+            and learns_by_batch(norm, x.device)
+            and (*window, pool.ceil_mode, pool.return_indices) == _POOL_OPTIONS
+        )
+        return chain_state(norm, None, conv.out_channels, x.device) if is_fused else []

@@ -5,11 +5,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from qnet import ops
 from qnet.errors import ArgumentError
 from qnet.geometry import Window
-from qnet.nn.fusion import is_plain, suits_rows
+from qnet.nn.eligibility import (
+    are_vectors,
+    has_global_hooks,
+    is_channels_last,
+    is_plain,
+    suits_rows,
+)
 from qnet.nn.leaves import fx_leaf
 from qnet.nn.precision import Precision
 from qnet.nn.quantizers import (
@@ -18,14 +25,20 @@ from qnet.nn.quantizers import (
     BiReal,
     Choice,
     Quantizer,
+    Shifted,
     Site,
     StraightThrough,
+    XnorWeight,
     make_quantizer,
 )
 from qnet.nn.quantizers.base import magnitude_of
-from qnet.ops.binary import filter_scales, product_dtype
-from qnet.ops.fused import Origin, SignConv, SignConvOptions, Surrogate
+from qnet.ops import backend, fused
+from qnet.ops.binary import filter_scales, has_unsafe_stride, product_dtype, subsampled
 from qnet.ops.reference import pad
+
+_ROUNDING = 1e-5
+# Large outputs of fused convolutions, each with its version and what it was computed from.
+_origins = WeakTensorKeyDictionary()
 
 
 class QActivation(nn.Module):
@@ -95,9 +108,14 @@ class QLayer(nn.Module):
         assert isinstance(self.weight_quantizer, BinaryQuantizer)
         assert isinstance(self.act_quantizer, BinaryQuantizer)
         scale = magnitude_of(self.weight_quantizer, self.weight)
-        if (magnitude := magnitude_of(self.act_quantizer, input)) is not None:
-            if magnitude.numel() > 1:  # The kernels scale only by filter.
-                return self.float_product(x, weight, self.bias)
+        magnitude = magnitude_of(self.act_quantizer, input)
+        if (
+            (magnitude is not None and magnitude.numel() > 1)  # The kernels scale only by filter.
+            or not _has_magnitude(self.weight_quantizer, weight, scale)
+            or not _has_magnitude(self.act_quantizer, x, magnitude)
+        ):
+            return self.float_product(x, weight, self.bias)
+        if magnitude is not None:
             # The kernels take inputs of ±1, so the input's magnitude moves to the weight.
             magnitude = magnitude.detach().clamp(min=torch.finfo(torch.float32).tiny)
             x, weight = x / magnitude, weight * magnitude
@@ -151,53 +169,82 @@ class QConv2d(QLayer, nn.Conv2d):
 
     @fx_leaf
     def forward(self, input: Tensor) -> Tensor:
-        if self.fuses(input):
-            return self.convolve_signs(input)[0]
-        return super().forward(input)
+        if not (problem := self.as_sign_conv(input)):
+            return super().forward(input)
+        options, operands = problem
+        if not is_channels_last(input):
+            operands = operands._replace(x=fused.ToChannelsLast.apply(input))
+            return fused.SignConv.apply(options, False, *operands)[0].contiguous()
+        y, _, *bits = fused.SignConv.apply(options, False, *operands)
+        if not torch.compiler.is_compiling() and y.requires_grad and not fused.is_worth_keeping(y):
+            _origins[y] = y._version, fused.Origin(options, (*operands, *bits))
+        return y
 
-    def fuses(self, x: Tensor) -> bool:
-        """Whether `convolve_signs` gives the layer's result and gradients."""
-        return (
-            self.training
-            and suits_rows(x)
-            and not x.is_contiguous()  # Then the output would not be channels-last.
-            and self.is_binary
-            and _surrogate(self.act_quantizer) is not None
-            and (x.shape[1], x.device) == (self.weight.shape[1], self.weight.device)
-            and self.weight.dtype != torch.float64
-            and self.bias is None
-            and (self.groups, self.padding_mode) == (1, "zeros")
-        )
-
-    def convolve_signs(
-        self, x: Tensor, shift: Tensor | None = None, halves: bool = False
-    ) -> tuple[Tensor, Tensor, Origin]:
-        """The layer's output for `x + shift`, a shortcut's input, and the output's origin."""
-        assert isinstance(self.weight_quantizer, BinaryQuantizer)
-        of_input, of_weight = _surrogate(self.act_quantizer), _surrogate(self.weight_quantizer)
-        assert of_input is not None
-        weight = self.quantized_weight() if of_weight is None else self.weight
-        scale = filter_scales(magnitude_of(self.weight_quantizer, self.weight), weight)
-        geometry = weight.shape[1], conv_window(self), self.pad_value
-        options = SignConvOptions(*geometry, product_dtype(x, weight), of_input, of_weight, halves)
-        y, carried, bits, weight_bits = SignConv.apply(x, shift, weight, scale, options)
-        return y, carried, Origin(bits, weight_bits, scale, options)
+    def as_sign_conv(
+        self, x: Tensor, shift: Tensor | None = None
+    ) -> tuple[fused.ConvOptions, fused.Operands] | None:
+        """The layer on `x + shift` in the terms of a fused op, if one can stand in for it."""
+        if not (self.training and suits_rows(x)) or (self.groups, self.padding_mode) != (
+            1,
+            "zeros",
+        ):
+            return None
+        modules: Any = self._modules
+        act, quantizer = modules.get("act_quantizer"), modules.get("weight_quantizer")
+        weight, bias, channels, device = self.weight, self.bias, x.shape[1], x.device
+        if shift is None and is_plain(act, Shifted):
+            if act.is_observing:
+                with torch.no_grad():  # Fit the threshold, and keep nothing for a backward pass.
+                    act(x)
+            if not (act.is_calibrated and are_vectors([act.threshold], channels, device)):
+                return None
+            act, shift = act.sign, -act.threshold
+        of_input, of_weight = _surrogate(act), _surrogate(quantizer)
+        if (
+            of_input is None
+            or not (of_weight or is_plain(quantizer, XnorWeight))
+            or (weight.shape[1], weight.device) != (channels, device)
+            or weight.dtype == torch.float64
+            or not (bias is None or are_vectors([bias], weight.shape[0], device))
+        ):
+            return None
+        scale = None
+        if of_weight is None:
+            weight, scale = quantizer(weight), filter_scales(quantizer.magnitude(weight), weight)
+        left, right, top, bottom = self._reversed_padding_repeated_twice
+        window = *weight.shape[2:], *self.stride, top, bottom, left, right, *self.dilation
+        dtype = product_dtype(x, weight)
+        options = fused.ConvOptions(window, self.pad_value, dtype, of_input, of_weight)
+        return options, fused.Operands(x, shift, weight, scale, bias)
 
     def float_product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not self.pad_value:
+        window = conv_window(self)
+        is_unsafe = has_unsafe_stride(x, window)
+        if not (self.pad_value or is_unsafe):
             return self._conv_forward(x, weight, bias)
+        x, window = self._padded(x), Window(window.kernel, window.stride, dilation=window.dilation)
+        if is_unsafe:
+            x, window = subsampled(x, window, 0), Window()
+        return F.conv2d(x, weight, bias, window.stride, 0, window.dilation, self.groups)
+
+    def _padded(self, x: Tensor) -> Tensor:
+        if self.padding_mode != "zeros":
+            return F.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
+        padded = pad(x, conv_window(self), 0)
+        if not self.pad_value:
+            return padded
         unit = x.detach().flatten()[:1].abs().sum()  # Every value has this magnitude.
-        border = pad(x.new_zeros(x.shape[-2:]), conv_window(self), self.pad_value)
-        x = pad(x, conv_window(self), 0) + border * unit
-        return F.conv2d(x, weight, bias, self.stride, 0, self.dilation, self.groups)
+        return padded + unit * pad(x.new_zeros(x.shape[-2:]), conv_window(self), self.pad_value)
 
     def binary_product(self, x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
         if x.dim() == 3:
             return self.binary_product(x[None], weight, scale)[0]
         window = conv_window(self)
         if self.padding_mode != "zeros":
-            x = F.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
-            window = Window(window.kernel, window.stride, dilation=window.dilation)
+            x, window = (
+                self._padded(x),
+                Window(window.kernel, window.stride, dilation=window.dilation),
+            )
         return ops.binary_conv2d(
             x,
             weight,
@@ -231,11 +278,37 @@ class QLinear(QLayer, nn.Linear):
         return ops.binary_linear(x, weight, self.bias, scale=scale)
 
 
-def _surrogate(quantizer: Any) -> Surrogate | None:
+def origin_of(y: Tensor) -> fused.Origin | None:
+    """What a `QConv2d` computed `y` from, if that is cheaper to keep and `y` is unchanged."""
+    if torch.compiler.is_compiling() or fused.is_worth_keeping(y):
+        return None
+    version, origin = _origins.pop(y, (None, None))
+    return origin if origin and version == y._version else None
+
+
+def _surrogate(quantizer: Any) -> fused.Surrogate | None:
     """Its gradient, if a fused pass can stand in for it."""
     if is_plain(quantizer, StraightThrough):
-        return Surrogate(quantizer.window, polynomial=False)
-    return Surrogate(1.0, polynomial=True) if is_plain(quantizer, BiReal) else None
+        return quantizer.window, False
+    return (1.0, True) if is_plain(quantizer, BiReal) else None
+
+
+def _has_magnitude(quantizer: Any, values: Tensor, magnitude: Tensor | None) -> bool:
+    """Whether a binary quantizer's values are all ± its magnitude, as the kernels assume.
+
+    qnet's own always are. Another's are compared, except where that would hold up a GPU.
+    """
+    if is_plain(quantizer, Shifted):
+        quantizer = quantizer.sign
+    if is_plain(quantizer, StraightThrough, BiReal, XnorWeight) and not has_global_hooks():
+        return True
+    if torch.compiler.is_compiling() or values.is_meta or backend.is_transformed():
+        return False
+    if values.is_cuda and (quantizer.training or torch.cuda.is_current_stream_capturing()):
+        return False
+    # `x + (sign - x).detach()` is a common way to write one, and is off by a rounding error.
+    expected = values.new_ones(()) if magnitude is None else magnitude.to(values.dtype)
+    return torch.allclose(values.abs(), expected, _ROUNDING, 0)
 
 
 def conv_window(conv: nn.Conv2d) -> Window:

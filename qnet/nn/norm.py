@@ -1,27 +1,29 @@
 """BatchNorm, alone or fused with the shortcut and the activation after it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qnet.nn.fusion import is_plain, suits_rows
+from qnet.nn.eligibility import are_vectors, is_plain, suits_rows
+from qnet.nn.layers import origin_of
 from qnet.nn.leaves import fx_leaf
 from qnet.nn.react import RPReLU, Shift
-from qnet.ops import passes
-from qnet.ops.fused import Normalize, Origin
+from qnet.ops.fused import Normalize, NormOptions, Origin, passes_for
 
 
 class BatchNorm(nn.BatchNorm2d):
-    """Falls back on its running statistics when a batch holds only one value a channel."""
+    """An `nn.BatchNorm2d` that runs on qnet's kernels where it can.
+
+    It falls back on its running statistics when a batch holds only one value a channel.
+    """
 
     @fx_leaf
     def forward(self, input: Tensor) -> Tensor:
-        if _suits(self, input):
-            return _fused(self, input, None, None, None)
-        if input.numel() > input.shape[1]:
+        if state := _state_for(self, None, input):
+            return _fused(self, state, False, input, None, None)
+        if input.numel() > input.shape[1] or self.running_mean is None:
             return super().forward(input)
         statistics = self.running_mean, self.running_var
         return F.batch_norm(input, *statistics, self.weight, self.bias, eps=self.eps)
@@ -31,70 +33,66 @@ def normalize(
     norm: nn.Module,
     y: Tensor,
     act: nn.Module,
-    shortcut: Callable[[], Tensor] | None = None,
+    shortcut: Tensor | None = None,
     origin: Origin | None = None,
 ) -> Tensor:
-    """`act(norm(y) + shortcut())`. With its `origin`, `y` is not kept for the backward pass."""
-    if not (is_plain(norm, BatchNorm) and _suits(norm, y) and _is_known(act, y.shape[1])):
-        return act(norm(y) if shortcut is None else norm(y) + shortcut())
-    addend = None if shortcut is None else shortcut()
-    if addend is not None and (addend.dtype != y.dtype or addend.shape != y.shape):
-        return act(norm(y) + addend)
-    return _fused(norm, y, addend, act, origin)
+    """`act(norm(y) + shortcut)`, in one op where that changes nothing but the speed."""
+    if is_plain(norm, BatchNorm) and (state := _state_for(norm, act, y)):
+        kind = y.dtype, y.shape, y.device
+        if shortcut is None or (shortcut.dtype, shortcut.shape, shortcut.device) == kind:
+            return _fused(norm, state, type(act) is nn.ReLU, y, shortcut, origin)
+    return act(norm(y) if shortcut is None else norm(y) + shortcut)
 
 
-def learns_by_batch(norm: Any, channels: int) -> bool:
-    """Whether it is training, with the default options and its tensors in float32."""
+def chain_state(norm: Any, act: Any, channels: int, device: torch.device) -> list[Tensor]:
+    """What `fused.Normalize` takes of a BatchNorm and its activation, or nothing if it cannot."""
+    parameters, buffers = norm._parameters, norm._buffers
+    statistics = buffers.get("running_mean"), buffers.get("running_var")
+    vectors = [parameters.get("weight"), parameters.get("bias")]
+    if is_plain(act, RPReLU):
+        before, prelu, after = (act._modules.get(name) for name in ("before", "prelu", "after"))
+        if not (is_plain(before, Shift) and is_plain(prelu, nn.PReLU) and is_plain(after, Shift)):
+            return []
+        vectors += [before.bias, prelu.weight, after.bias]
+    elif act is not None and not is_plain(act, nn.Identity, nn.ReLU):
+        return []
+    is_fit = are_vectors((*statistics, *vectors), channels, device)
+    return [*statistics, buffers.get("num_batches_tracked"), *vectors] if is_fit else []
+
+
+def learns_by_batch(norm: Any, device: torch.device) -> bool:
+    """Whether it is training, and keeps its running statistics in the default way."""
+    batches = norm._buffers.get("num_batches_tracked")
     return (
         norm.training
         and norm.track_running_stats
-        and norm.num_batches_tracked is not None
         and isinstance(norm.momentum, float)
-        and _has_float32_vectors(norm, channels)
+        and batches is not None
+        and (batches.dtype, batches.device) == (torch.int64, device)
     )
 
 
-def track(norm: Any, moments: Tensor, count: int) -> None:
-    """Move its running statistics towards the moments of so many values."""
-    statistics = norm.running_mean, norm.running_var, norm.num_batches_tracked
-    passes.track_moments(moments, count, norm.momentum, *statistics)
-
-
-def _suits(norm: nn.Module, y: Tensor) -> bool:
-    if not suits_rows(y):
-        return False
+def _state_for(norm: nn.Module, act: nn.Module | None, y: Tensor) -> list[Tensor]:
+    if not (suits_rows(y) and y.is_contiguous(memory_format=torch.channels_last)):
+        return []
+    channels, device = y.shape[1], y.device
     if norm.training:
-        return y.numel() > y.shape[1] and learns_by_batch(norm, y.shape[1])
-    # As for a teacher. Evaluation in float32 keeps torch's rounding, which conversion follows.
-    is_rough = y.dtype != torch.float32 and not torch.is_grad_enabled()
-    return is_rough and _has_float32_vectors(norm, y.shape[1])
-
-
-def _has_float32_vectors(norm: Any, channels: int) -> bool:
-    tensors = norm.weight, norm.bias, norm.running_mean, norm.running_var
-    return all(
-        t is not None and t.dtype == torch.float32 and t.shape == (channels,) for t in tensors
-    )
-
-
-def _is_known(act: Any, channels: int) -> bool:
-    if not is_plain(act, RPReLU):
-        return is_plain(act, nn.Identity, nn.ReLU)
-    parts = is_plain(act.before, Shift), is_plain(act.prelu, nn.PReLU), is_plain(act.after, Shift)
-    return all(parts) and all(vector.shape == (channels,) for vector in _vectors(act))
-
-
-def _vectors(act: Any) -> list[Tensor]:
-    return [act.before.bias, act.prelu.weight, act.after.bias] if isinstance(act, RPReLU) else []
+        is_fused = y.numel() > channels and learns_by_batch(norm, device)
+    else:  # As for a teacher. Evaluation in float32 keeps torch's rounding, as conversion does.
+        is_fused = y.dtype != torch.float32 and not torch.is_grad_enabled()
+    return chain_state(norm, act, channels, device) if is_fused else []
 
 
 def _fused(
-    norm: Any, y: Tensor, addend: Tensor | None, act: nn.Module | None, origin: Origin | None
+    norm: Any,
+    state: list[Tensor],
+    relu: bool,
+    y: Tensor,
+    shortcut: Tensor | None,
+    origin: Origin | None,
 ) -> Tensor:
-    vectors, relu = [norm.weight, norm.bias, *_vectors(act)], isinstance(act, nn.ReLU)
     if not norm.training:
-        running = torch.stack([norm.running_mean, norm.running_var])
-        return passes.normalize(y, addend, running, vectors, norm.eps, relu)
-    out, moments = Normalize.apply(y, addend, origin, norm.eps, relu, *vectors)
-    track(norm, moments, y.numel() // y.shape[1])
-    return out
+        running = torch.stack(state[:2])
+        return passes_for(y).normalize(y, shortcut, running, state[3:], norm.eps, relu)
+    options = NormOptions(norm.eps, norm.momentum, relu)
+    return Normalize.apply(origin or origin_of(y), options, y, shortcut, *state)

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from qnet.nn.inference import copy_of, evaluating
+from qnet.nn.layout import has_users_hooks
 from qnet.nn.leaves import Tracer, fx_leaf
 
 Uses = list[tuple[str, bool]]  # In running order: a layer, and whether it is called or only read.
@@ -185,7 +186,7 @@ def input_signs(model: nn.Module) -> InputSigns:
         nodes = Tracer().trace(trial).nodes
     except Exception:  # Tracing runs the user's code on proxies.
         return InputSigns()
-    is_certain = not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+    is_certain = not any(map(has_users_hooks, model.modules()))
     rectified, centred, offset = set[fx.Node](), set[fx.Node](), set[fx.Node]()
     inputs: dict[str, list[fx.Node | None]] = {}
     for node in nodes:

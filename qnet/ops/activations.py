@@ -1,6 +1,8 @@
 """The elementwise quantizing ops and their surrogate gradients."""
 
 from collections.abc import Callable
+from functools import wraps
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -8,10 +10,9 @@ from torch import Tensor
 from torch.library import custom_op
 
 from qnet.errors import ArgumentError
-from qnet.memory.debugging import is_debugging
-from qnet.memory.places import current_layer, in_layer
-from qnet.ops.backend import backend_for
-from qnet.ops.defining import gradient_op
+from qnet.memory.places import note_layer
+from qnet.ops import reference
+from qnet.ops.backend import backend_for, is_transformed
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -22,20 +23,54 @@ def _output_like(x: Tensor, *_: object) -> Tensor:
     return torch.empty_like(x)
 
 
-@custom_op("qnet::sign", mutates_args=())
 def sign(x: Tensor, window: float = 1.0, polynomial: bool = False) -> Tensor:
     """+1 where `x >= 0`, else -1.
 
     The gradient passes where `|x| <= window` or, if `polynomial`, is `2 - 2|x|` where `|x| < 1`.
     """
+    if not is_transformed():
+        return _sign(x, window, polynomial)
+    clipped = x.clamp(-1, 1)
+    surrogate = clipped * (2 - clipped.abs()) if polynomial else x.where(x.abs() <= window, 0)
+    return _with_slope(_sign(x.detach(), window, polynomial), surrogate)
+
+
+def unit_quantize(x: Tensor, bits: int) -> Tensor:
+    """`round(clip(x, 0, 1) * n) / n` with `n = 2^bits - 1`. The gradient passes inside the clip."""
+    if not is_transformed():
+        return _unit_quantize(x, bits)
+    return _with_slope(_unit_quantize(x.detach(), bits), x.where((x >= 0) & (x <= 1), 0))
+
+
+def uniform_quantize(x: Tensor, step: Tensor, low: int, high: int, rounding_term: bool) -> Tensor:
+    """`clip(round(x / step), low, high) * step`, for one float32 `step`.
+
+    Strictly inside the clip `x` gets the gradient, and with `rounding_term` the step gets
+    `round(x / step) - x / step` times it. Elsewhere the step gets the level times it.
+    """
+    if not is_transformed():
+        return _uniform_quantize(x, step, low, high, rounding_term)
+    scaled = (reference.widen(x) / step.view(())).detach()
+    inside, level = (scaled > low) & (scaled < high), scaled.round().clamp(low, high)
+    of_step = torch.where(inside, level - scaled if rounding_term else 0.0, level)
+    values = _uniform_quantize(x.detach(), step.detach(), low, high, rounding_term)
+    return _with_slope(values, x.where(inside, 0) + of_step * step.view(()))
+
+
+def _with_slope(values: Tensor, surrogate: Tensor) -> Tensor:
+    """The values, with the surrogate's derivatives in any mode of differentiation."""
+    return values + (surrogate - surrogate.detach()).nan_to_num().to(values.dtype)
+
+
+@custom_op("qnet::sign", mutates_args=())
+def _sign(x: Tensor, window: float = 1.0, polynomial: bool = False) -> Tensor:
     out = _output_like(x)
     backend_for(x.device).sign(x, out)
     return out
 
 
 @custom_op("qnet::unit_quantize", mutates_args=())
-def unit_quantize(x: Tensor, bits: int) -> Tensor:
-    """`round(clip(x, 0, 1) * n) / n` with `n = 2^bits - 1`. The gradient passes inside the clip."""
+def _unit_quantize(x: Tensor, bits: int) -> Tensor:
     if not 1 <= bits <= 31:
         raise ArgumentError(f"bits must be from 1 to 31, not {bits}")
     out = _output_like(x)
@@ -44,12 +79,7 @@ def unit_quantize(x: Tensor, bits: int) -> Tensor:
 
 
 @custom_op("qnet::uniform_quantize", mutates_args=())
-def uniform_quantize(x: Tensor, step: Tensor, low: int, high: int, rounding_term: bool) -> Tensor:
-    """`clip(round(x / step), low, high) * step`, for one float32 `step`.
-
-    Strictly inside the clip `x` gets the gradient, and with `rounding_term` the step gets
-    `round(x / step) - x / step` times it. Elsewhere the step gets the level times it.
-    """
+def _uniform_quantize(x: Tensor, step: Tensor, low: int, high: int, rounding_term: bool) -> Tensor:
     out = _output_like(x)
     if step.numel() != 1 or step.dtype != torch.float32 or step.device != x.device:
         raise ArgumentError(f"the step must be one float32 value on {x.device}")
@@ -57,19 +87,40 @@ def uniform_quantize(x: Tensor, step: Tensor, low: int, high: int, rounding_term
     return out
 
 
-@gradient_op
+def _gradient_op(allocate: Callable[..., Any]) -> Callable[..., Any]:
+    """An op whose results `allocate` makes, and its namesake in a back end fills.
+
+    Under `create_graph=True` the reference runs, since torch can differentiate that again.
+    """
+    name = allocate.__name__.removeprefix("_")
+
+    def fill(backend: ModuleType, *arguments: Any) -> Any:
+        results = allocate(*arguments)
+        getattr(backend, name)(*arguments, *(results if isinstance(results, tuple) else [results]))
+        return results
+
+    @wraps(allocate)
+    def run(*arguments: Any) -> Any:
+        return fill(backend_for(arguments[0].device), *arguments)
+
+    op = custom_op(f"qnet::{name}", run, mutates_args=())
+    op.register_fake(allocate)
+    return lambda *given: fill(reference, *given) if torch.is_grad_enabled() else op(*given)
+
+
+@_gradient_op
 def _uniform_gradients(
     x: Tensor, grad: Tensor, step: Tensor, low: int, high: int, rounding_term: bool
 ) -> tuple[Tensor, Tensor]:
     return _output_like(x), torch.empty_like(step)
 
 
-@gradient_op
+@_gradient_op
 def _clip_gradient(x: Tensor, grad: Tensor, low: float, high: float) -> Tensor:
     return _output_like(x)
 
 
-@gradient_op
+@_gradient_op
 def _polynomial_gradient(x: Tensor, grad: Tensor) -> Tensor:
     return _output_like(x)
 
@@ -88,28 +139,21 @@ def _uniform_quantize_backward(grad: Tensor, x: Tensor, step: Tensor, *options: 
     return *_uniform_gradients(x, grad, step, *options), None, None, None
 
 
-def _register_gradient(
-    op: Any, gradients: Callable[..., Gradients], uses_pool: bool = False
-) -> None:
-    """`gradients` takes the output's gradient and the op's inputs, whose tensors come first.
-
-    No module is running in a backward pass, so it gets its layer's name here, if it needs one.
-    """
+def _register(op: Any, gradients: Callable[..., Gradients]) -> None:
+    """`gradients` takes the output's gradient and the op's inputs, whose tensors come first."""
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.save_for_backward(*(value for value in inputs if isinstance(value, Tensor)))
         ctx.options = [value for value in inputs if not isinstance(value, Tensor)]
-        ctx.layer = current_layer() if output.is_cuda and (uses_pool or is_debugging()) else ""
+        note_layer(ctx)
 
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        with in_layer(ctx.layer):
-            return gradients(grad, *ctx.saved_tensors, *ctx.options)
+        return gradients(grad, *ctx.saved_tensors, *ctx.options)
 
     op.register_autograd(backward, setup_context=save)
+    op.register_fake(_output_like)
 
 
-_register_gradient(sign, _sign_backward)
-_register_gradient(unit_quantize, _unit_quantize_backward)
-_register_gradient(uniform_quantize, _uniform_quantize_backward, uses_pool=True)
-for _op in (sign, unit_quantize, uniform_quantize):
-    _op.register_fake(_output_like)
+_register(_sign, _sign_backward)
+_register(_unit_quantize, _unit_quantize_backward)
+_register(_uniform_quantize, _uniform_quantize_backward)

@@ -7,12 +7,12 @@ from functools import cache
 from types import ModuleType
 
 import torch
+from torch.autograd import forward_ad
 
 from qnet.errors import ArgumentError, QNetWarning, suggest
 from qnet.gpu import kernels
 from qnet.gpu.context import INSTALL_PYCUDA, architecture, has_pycuda
-from qnet.gpu.kernels.conv_mma import MIN_ARCHITECTURE
-from qnet.gpu.kernels.convolution import choose_form
+from qnet.gpu.kernels.convolution import MIN_ARCHITECTURE, choose_form
 from qnet.ops import reference
 
 _BACKENDS = ("auto", "reference")
@@ -52,6 +52,11 @@ def _pycuda_or_warning() -> bool:
 
 def uses_kernels(device: torch.device) -> bool:
     return backend_for(device) is kernels
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work. Both need torch's own ops."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def fuses(device: torch.device) -> bool:

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.library import custom_op
 
 from qnet.errors import ArgumentError
 from qnet.geometry import Window
 from qnet.ops.activations import Gradients
-from qnet.ops.backend import backend_for
+from qnet.ops.backend import backend_for, is_transformed
 from qnet.ops.reference import pad
 
 
@@ -41,17 +42,36 @@ def binary_conv2d(
         raise ArgumentError(f"expected a bias of {len(weight)} values, got {tuple(bias.shape)}")
     if x.device != weight.device:
         raise ArgumentError(f"the input is on {x.device} but the weight is on {weight.device}")
+    if has_unsafe_stride(x, window):
+        x, window, pad_value = subsampled(x, window, pad_value), Window(), 0
+    if is_transformed():
+        x = pad(x, window, pad_value)
+        return F.conv2d(x, weight, bias, window.stride, 0, window.dilation, groups)
     scale, dtype = filter_scales(scale, weight), product_dtype(x, weight)
     geometry = window.as_list()[2:]  # The weight tells the kernel's size.
     y: Tensor = _conv(x, weight, scale, bias, geometry, groups, pad_value, dtype)
     return y
 
 
+def has_unsafe_stride(x: Tensor, window: Window) -> bool:
+    """Whether this is a strided 1×1 convolution on a CPU.
+
+    From few channels, oneDNN's kernel for its weight gradient overruns a buffer (torch 2.13).
+    """
+    return x.is_cpu and window.kernel == (1, 1) and window.stride != (1, 1)
+
+
+def subsampled(x: Tensor, window: Window, pad_value: int) -> Tensor:
+    """The pixels that a 1×1 window reads, on which it needs no stride."""
+    rows, columns = window.stride
+    return pad(x, window, pad_value)[..., ::rows, ::columns]
+
+
 def product_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
     """The type of a convolution's output, under autocast too."""
-    dtype = torch.promote_types(x.dtype, weight.dtype)
-    if not x.is_meta and torch.is_autocast_enabled(x.device.type) and dtype != torch.float64:
-        return torch.get_autocast_dtype(x.device.type)
+    dtype, kind = torch.promote_types(x.dtype, weight.dtype), x.device.type
+    if not x.is_meta and torch.is_autocast_enabled(kind) and dtype != torch.float64:
+        return torch.get_autocast_dtype(kind)
     return dtype
 
 
@@ -112,7 +132,7 @@ def _(x: Tensor, weight: Tensor, *options: Any) -> Tensor:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, _scale, bias, geometry, ctx.groups, ctx.pad_value, _dtype = inputs
     ctx.save_for_backward(x, weight)
-    ctx.window = _window(weight, geometry)
+    ctx.window = *weight.shape[2:], *geometry
     ctx.has_bias = bias is not None
 
 
@@ -122,30 +142,34 @@ def _backward(ctx: Any, grad: Tensor) -> Gradients:
     grad_x, grad_weight, grad_bias = convolution_gradients(
         grad, x, weight, ctx.window, ctx.groups, ctx.pad_value, needed
     )
-    return grad_x, grad_weight, None, grad_bias if ctx.has_bias else None, None, None, None, None
+    return grad_x, grad_weight, None, grad_bias, None, None, None, None
 
 
 def convolution_gradients(
     grad: Tensor,
     x: Tensor,
     weight: Tensor,
-    window: Window,
+    window: Sequence[int],
     groups: int,
     pad_value: int,
     needed: Sequence[bool],
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Those of a float convolution's input, weight and bias. Only the `needed` ones are valid."""
-    x, (height, width) = x.to(grad.dtype), x.shape[2:]
-    top, bottom, left, right = window.padding
+) -> Gradients:
+    """Those of a float convolution's input, weight and bias. Those not `needed` are `None`.
+
+    `window` is as `Window.as_list`.
+    """
+    (top, bottom, left, right), (_, _, height, width) = window[4:8], x.shape
+    if x.dtype != grad.dtype or weight.dtype != grad.dtype:
+        x, weight = x.to(grad.dtype), weight.to(grad.dtype)
     pad_first = pad_value != 0 or top != bottom or left != right
-    grad_x, grad_weight, grad_bias = torch.ops.aten.convolution_backward(
+    grad_x, grad_weight, grad_bias = torch.ops.aten.convolution_backward.default(
         grad,
-        pad(x, window, pad_value) if pad_first else x,
-        weight.to(grad.dtype),
+        F.pad(x, (left, right, top, bottom), value=pad_value) if pad_first else x,
+        weight,
         weight.shape[:1],
-        window.stride,
+        window[2:4],
         (0, 0) if pad_first else (top, left),
-        window.dilation,
+        window[8:],
         False,
         (0, 0),
         groups,
@@ -153,7 +177,11 @@ def convolution_gradients(
     )
     if needed[0] and pad_first:
         grad_x = grad_x[:, :, top : top + height, left : left + width]
-    return grad_x, grad_weight, grad_bias
+    return (
+        grad_x if needed[0] else None,
+        grad_weight if needed[1] else None,
+        grad_bias if needed[2] else None,
+    )
 
 
 _conv.register_autograd(_backward, setup_context=_save)

@@ -1,177 +1,166 @@
-"""Fused training layers: the passes of `passes`, with their gradients.
+"""Fused training layers: autograd functions made of a few passes over memory.
 
 The signs of an input are kept as bits, and a large output of a binary convolution is not kept at
 all: computing it again from those bits costs little more than reading it would.
+
+Under `create_graph=True`, a backward pass rebuilds what it kept from the layer's inputs and runs
+the reference, so that torch can differentiate it again.
 """
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.compiler import is_compiling
 
-from qnet.errors import TrainingError
 from qnet.geometry import Window
-from qnet.ops import passes
-from qnet.ops.activations import Gradients
-from qnet.ops.binary import convolution_gradients
+from qnet.gpu import kernels
+from qnet.gpu.plans import planned
+from qnet.memory.places import note_layer
+from qnet.ops import passes, reference
+from qnet.ops.activations import Gradients, sign
+from qnet.ops.backend import backend_for
+from qnet.ops.binary import binary_conv2d, convolution_gradients
 from qnet.ops.reference.norm import has_activation
 
+Surrogate = tuple[float, bool]  # the gradient of a sign: `window` and `polynomial`, as in `sign`
 
-def _note_results(ctx: Any, first: Tensor, *without_gradient: Tensor) -> None:
-    ctx.set_materialize_grads(False)  # Zeros for the others would cost a launch each.
-    ctx.mark_non_differentiable(*without_gradient)
-    ctx.shape, ctx.dtype, ctx.device = first.shape, first.dtype, first.device
+_LARGEST_KEPT_BYTES = 16 << 20  # A larger binary convolution runs again in the backward pass.
 
 
-def _received(ctx: Any, grad: Tensor | None) -> Tensor:
-    """The first result's gradient, channels-last."""
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        raise TrainingError(
-            "fused layers have no second derivative. For create_graph=True, run the model inside "
-            "`with qnet.ops.use_backend('reference'):`"
-        )
-    if grad is None:
-        grad = torch.zeros(ctx.shape, dtype=ctx.dtype, device=ctx.device)
-    return grad.contiguous(memory_format=torch.channels_last)
-
-
-class Surrogate(NamedTuple):
-    """The gradient of a sign, as in `sign`."""
-
-    window: float
-    polynomial: bool
-
-
-class SignConvOptions(NamedTuple):
-    channels: int
-    window: Window
+class ConvOptions(NamedTuple):
+    window: tuple[int, ...]  # as `Window.as_list`
     pad_value: int
     dtype: torch.dtype  # of the output
     of_input: Surrogate
     of_weight: Surrogate | None  # None for a weight that is quantized already
-    halves: bool  # whether the shortcut starts with 2×2 averages
 
 
-class SignConv(Function):
-    """`conv2d(sign(x + shift), sign(weight) * scale)`, a shortcut's input, and both signs as bits.
+class Operands(NamedTuple):
+    """Those of `conv2d(sign(x + shift), sign(weight) * scale, bias)`.
 
-    The shortcut's gradient comes back here, so that it joins the sign's without a pass of its own.
     As in `binary_conv2d`, `scale` gets its gradient through a weight of ±`scale`.
     """
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        shift: Tensor | None,
-        weight: Tensor,
-        scale: Tensor | None,
-        options: SignConvOptions,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        bits, weight_bits = passes.pack_shifted(x, shift), passes.pack_shifted(weight, None)
-        y = _convolve(bits, weight_bits, scale, options)
-        _note_results(ctx, y, bits, weight_bits)
-        ctx.save_for_backward(x, shift, weight, bits, weight_bits)
-        ctx.options = options
-        return y, passes.halve(x) if options.halves else x.view_as(x), bits, weight_bits
-
-    @staticmethod
-    def backward(ctx: Any, given: Tensor | None, carried: Tensor | None, *_: None) -> Gradients:
-        (x, shift, weight, bits, weight_bits), options = ctx.saved_tensors, ctx.options
-        grad, grad_shift = _received(ctx, given), None
-        needs_x, needs_shift, needs_weight = ctx.needs_input_grad[:3]
-        needed = needs_x or needs_shift, needs_weight, False
-        is_latent = options.of_weight is not None
-        grad_x, grad_weight = convolution_gradients(
-            grad,
-            passes.unpack_signs(bits, options.channels, grad.dtype),
-            passes.unpack_signs(weight_bits, options.channels, grad.dtype) if is_latent else weight,
-            options.window,
-            1,
-            options.pad_value,
-            needed,
-        )[:2]
-        if needed[0]:
-            grad_x, grad_shift = passes.sign_gradients(
-                x, shift, grad_x.to(x.dtype), carried, *options.of_input
-            )
-        if needs_weight:
-            grad_weight = grad_weight.to(weight.dtype)
-        if needs_weight and is_latent:
-            grad_weight = passes.sign_gradients(
-                weight, None, grad_weight, None, *options.of_weight
-            )[0]
-        return (
-            grad_x if needs_x else None,
-            grad_shift if needs_shift else None,
-            grad_weight if needs_weight else None,
-            None,
-            None,
-        )
-
-
-def _convolve(
-    bits: Tensor, weight_bits: Tensor, scale: Tensor | None, options: SignConvOptions
-) -> Tensor:
-    geometry = options.channels, options.window.as_list(), options.pad_value
-    return passes.packed_conv2d(bits, weight_bits, scale, *geometry, options.dtype)
+    x: Tensor
+    shift: Tensor | None
+    weight: Tensor
+    scale: Tensor | None
+    bias: Tensor | None
 
 
 class Origin(NamedTuple):
-    """What `SignConv` computed an output from."""
+    """What a binary convolution's output can be computed from."""
 
-    bits: Tensor
-    weight_bits: Tensor
-    scale: Tensor | None
-    options: SignConvOptions
+    options: ConvOptions
+    tensors: Sequence[Tensor | None]  # the `Operands`, then the bits of the input and of the weight
+
+
+_ORIGIN = len(Operands._fields) + 2  # tensors
+
+
+class NormOptions(NamedTuple):
+    eps: float
+    momentum: float
+    relu: bool
+
+
+def passes_for(x: Tensor) -> ModuleType:
+    """The back end itself or, where something traces the calls, the ops that lead to it."""
+    is_traced = is_compiling() or torch._C._len_torch_dispatch_stack() or type(x) is not Tensor
+    return passes if is_traced else backend_for(x.device)
+
+
+def is_worth_keeping(y: Tensor) -> bool:
+    """Whether a binary convolution's output is too small to be computed again."""
+    return y.numel() * y.element_size() <= _LARGEST_KEPT_BYTES
+
+
+class SignConv(Function):
+    """The convolution of `Operands`, a shortcut's input, and both signs as bits.
+
+    The shortcut gets `x` or, if `halves`, its 2×2 averages. Its gradient comes back here, so that
+    it joins the sign's without a pass of its own.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, options: ConvOptions, halves: bool, *operands: Any) -> tuple[Tensor, ...]:
+        run, x = passes_for(operands[0]), operands[0]
+        y, bits, weight_bits = _sign_conv(run, options, *operands)
+        _keep(ctx, options, *operands, bits, weight_bits)
+        ctx.mark_non_differentiable(bits, weight_bits)
+        ctx.set_materialize_grads(False)  # Zeros for the others would cost a launch each.
+        ctx.result = y.shape
+        return y, run.halve(x) if halves else x.view_as(x), bits, weight_bits
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, carried: Tensor | None, *_: None) -> Gradients:
+        origin, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        if grad is None:
+            grad = origin[0].new_zeros(ctx.result, dtype=ctx.options.dtype)
+        run, grad = _receive(grad)
+        return None, None, *_conv_gradients(run, ctx.options, origin, grad, carried, needs)
 
 
 class Normalize(Function):
-    """BatchNorm by the batch's moments, which are the second result, a shortcut and an activation.
+    """A training BatchNorm, a shortcut and an activation. With its `origin`, `y` is not kept.
 
-    `vectors` and `relu` are as in `reference.norm`. With its `origin`, `y` is not kept.
+    `state` is the running mean, variance and count of batches, and then the vectors that
+    `reference.norm` describes.
     """
 
     @staticmethod
     def forward(
         ctx: Any,
+        origin: Origin | None,
+        norm: NormOptions,
         y: Tensor,
         shortcut: Tensor | None,
-        origin: Origin | None,
-        eps: float,
-        relu: bool,
-        *vectors: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        moments = passes.moments(y)
-        source = (y, None, None) if origin is None else origin[:3]
-        kept_shortcut = shortcut if has_activation(vectors, relu) else None
-        _note_results(ctx, y, moments)
-        ctx.save_for_backward(*source, kept_shortcut, moments, *vectors)
-        ctx.options, ctx.eps, ctx.relu = None if origin is None else origin.options, eps, relu
-        return passes.normalize(y, shortcut, moments, list(vectors), eps, relu), moments
+        *state: Tensor,
+    ) -> Tensor:
+        (out, moments), vectors = _batch_norm(passes_for(y), norm, y, shortcut, *state), state[3:]
+        options, source = (None, (y,)) if origin is None else origin
+        kept_shortcut = shortcut if has_activation(vectors, norm.relu) else None
+        _keep(ctx, options, *source, kept_shortcut, moments, *vectors)
+        ctx.norm = norm
+        return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> Gradients:
-        y, weight_bits, scale, shortcut, moments, *vectors = ctx.saved_tensors
-        if ctx.options is not None:
-            y = _convolve(y, weight_bits, scale, ctx.options)
-        inner, sums = _through_activation(ctx, grad, y, shortcut, moments, vectors)
-        grad_y = passes.norm_gradient(inner, y, moments, vectors[0], sums, ctx.eps)
-        return grad_y, inner if ctx.needs_input_grad[1] else None, None, None, None, *sums.unbind()
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (run, grad), saved, count = _receive(grad), ctx.saved_tensors, _ORIGIN if ctx.options else 1
+        y = _convolve_again(run, ctx.options, saved[:count]) if ctx.options else saved[0]
+        grad_y, inner, sums = _norm_gradients(run, ctx.norm, grad, y, *saved[count:])
+        of_shortcut = inner if ctx.needs_input_grad[3] else None
+        return None, None, grad_y, of_shortcut, None, None, None, *sums.unbind()
 
 
-def _through_activation(
-    ctx: Any,
-    given: Tensor | None,
-    y: Tensor,
-    shortcut: Tensor | None,
-    moments: Tensor,
-    vectors: list[Tensor],
-) -> tuple[Tensor, Tensor]:
-    grad, options = _received(ctx, given), (ctx.eps, ctx.relu)
-    inner, sums = passes.activation_gradients(grad, y, shortcut, moments, vectors, *options)
-    return inner if has_activation(vectors, ctx.relu) else grad, sums
+class ResidualUnit(Function):
+    """`SignConv` and then `Normalize`, with `x` for the shortcut. Takes the tensors of both."""
+
+    @staticmethod
+    def forward(ctx: Any, options: ConvOptions, norm: NormOptions, *tensors: Any) -> Tensor:
+        run, operands, state = passes_for(tensors[0]), tensors[:5], tensors[5:]
+        out, moments, y, bits, weight_bits = _unit(run, (options, norm), *tensors)
+        kept = y if is_worth_keeping(y) else None
+        _keep(ctx, options, *operands, bits, weight_bits, kept, moments, *state[3:])
+        ctx.norm = norm
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (run, grad), saved = _receive(grad), ctx.saved_tensors
+        origin, (y, moments, *vectors) = saved[:_ORIGIN], saved[_ORIGIN:]
+        if y is None or torch.is_grad_enabled():
+            y = _convolve_again(run, ctx.options, origin)
+        shortcut = origin[0] if has_activation(vectors, ctx.norm.relu) else None
+        grad, inner, sums = _norm_gradients(run, ctx.norm, grad, y, shortcut, moments, *vectors)
+        del y
+        gradients = _conv_gradients(run, ctx.options, origin, grad, inner, ctx.needs_input_grad[2:])
+        return None, None, *gradients, None, None, None, *sums.unbind()
 
 
 class Stem(Function):
@@ -179,28 +168,165 @@ class Stem(Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        norm_weight: Tensor,
-        norm_bias: Tensor,
-        eps: float,
-        relu: bool,
-        dtype: torch.dtype,
-    ) -> tuple[Tensor, Tensor]:
-        pooled, places, moments = passes.stem_pool(x, weight, norm_weight, dtype)
-        ctx.save_for_backward(x, weight, pooled, places, moments, norm_weight, norm_bias)
-        _note_results(ctx, pooled, moments)
-        ctx.eps, ctx.relu = eps, relu
-        return passes.normalize(pooled, None, moments, [norm_weight, norm_bias], eps, relu), moments
+        ctx: Any, norm: NormOptions, dtype: torch.dtype, x: Tensor, weight: Tensor, *state: Tensor
+    ) -> Tensor:
+        run, vectors, ctx.norm = passes_for(x), state[3:], norm
+        pooled, places, moments = run.stem_pool(x, weight, vectors[0], dtype)
+        count = x.shape[0] * ((x.shape[2] + 1) // 2) * ((x.shape[3] + 1) // 2)
+        run.track_moments(moments, count, norm.momentum, *state[:3])
+        _keep(ctx, None, x, weight, pooled, places, moments, *vectors)
+        return run.normalize(pooled, None, moments, vectors, norm.eps, norm.relu)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> Gradients:
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (run, grad), (eps, _, relu) = _receive(grad), ctx.norm
         x, weight, pooled, places, moments, *vectors = ctx.saved_tensors
-        inner, sums = _through_activation(ctx, grad, pooled, None, moments, vectors)
+        if torch.is_grad_enabled():
+            pooled, places, moments = run.stem_pool(x, weight, vectors[0], pooled.dtype)
+        sums, *inner = run.activation_gradients(grad, pooled, None, moments, vectors, eps, relu)
         grad_weight = None
-        if ctx.needs_input_grad[1]:
-            grad_weight = passes.stem_gradient(
-                x, weight, inner, places, moments, vectors[0], sums, ctx.eps
-            )
-        return None, grad_weight, *sums.unbind(), None, None, None
+        if ctx.needs_input_grad[3]:
+            inputs = x, weight, inner[0] if inner else grad, places, moments, vectors[0], sums
+            grad_weight = run.stem_gradient(*inputs, eps)
+        return None, None, None, grad_weight, None, None, None, *sums.unbind()
+
+
+class ToChannelsLast(Function):
+    """A copy in that layout. Its gradient goes back in the default one, which `view` needs."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.clone(memory_format=torch.channels_last)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.contiguous()
+
+
+def _keep(ctx: Any, options: ConvOptions | None, *tensors: Tensor | None) -> None:
+    ctx.options = options
+    ctx.save_for_backward(*tensors)
+    if not is_compiling():
+        note_layer(ctx)
+
+
+def _receive(grad: Tensor) -> tuple[ModuleType, Tensor]:
+    """The passes for a backward pass, and its gradient in their layout."""
+    run = reference if torch.is_grad_enabled() else passes_for(grad)
+    return run, grad.contiguous(memory_format=torch.channels_last)
+
+
+def _sequence(passes: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function of `run`, options and tensors. On the kernels, it is planned as a whole."""
+    on_kernels = planned(partial(passes, kernels))
+
+    def call(run: ModuleType, *arguments: Any) -> Any:
+        return on_kernels(*arguments) if run is kernels else passes(run, *arguments)
+
+    return call
+
+
+@_sequence
+def _sign_conv(run: ModuleType, options: ConvOptions, *operands: Any) -> tuple[Tensor, ...]:
+    x, shift, weight, scale, bias = operands
+    bits, weight_bits = run.pack_shifted(x, shift), run.pack_weights(weight)
+    y = run.packed_conv2d(bits, weight_bits, scale, bias, x.shape[1], *options[:3])
+    return y, bits, weight_bits
+
+
+@_sequence
+def _batch_norm(
+    run: ModuleType, norm: NormOptions, y: Tensor, shortcut: Tensor | None, *state: Tensor
+) -> tuple[Tensor, Tensor]:
+    moments = run.moments(y)
+    run.track_moments(moments, y.numel() // y.shape[1], norm.momentum, *state[:3])
+    return run.normalize(y, shortcut, moments, state[3:], norm.eps, norm.relu), moments
+
+
+@_sequence
+def _unit(run: ModuleType, options: tuple[ConvOptions, NormOptions], *tensors: Any) -> Any:
+    y, *bits = _sign_conv(run, options[0], *tensors[:5])
+    return *_batch_norm(run, options[1], y, tensors[0], *tensors[5:]), y, *bits
+
+
+@_sequence
+def _norm_gradients(
+    run: ModuleType,
+    norm: NormOptions,
+    grad: Tensor,
+    y: Tensor,
+    shortcut: Tensor | None,
+    moments: Tensor,
+    *vectors: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Those of `y` and of the shortcut, and a row for each vector."""
+    (eps, _, relu), moments = norm, run.moments(y) if torch.is_grad_enabled() else moments
+    sums, *inner = run.activation_gradients(grad, y, shortcut, moments, vectors, eps, relu)
+    grad = inner[0] if inner else grad
+    return run.norm_gradient(grad, y, moments, vectors[0], sums, eps), grad, sums
+
+
+@_sequence
+def _unpack(run: ModuleType, kind: tuple[int, torch.dtype], *packed: Tensor) -> list[Tensor]:
+    return [run.unpack_signs(bits, *kind) for bits in packed]
+
+
+@_sequence
+def _through_signs(run: ModuleType, options: ConvOptions, *tensors: Any) -> Gradients:
+    """The gradients of `x`, `shift` and `weight`, from those of their signs that are given."""
+    x, shift, weight, grad_x, carried, grad_weight = tensors
+    of_input = (
+        [] if grad_x is None else run.sign_gradients(x, shift, grad_x, carried, *options.of_input)
+    )
+    if grad_weight is not None and options.of_weight is not None:
+        grad_weight = run.latent_gradient(weight, grad_weight, *options.of_weight)
+    return *[*of_input, None, None][:2], grad_weight
+
+
+def _signs(run: ModuleType, options: ConvOptions, origin: Sequence[Any]) -> Sequence[Tensor]:
+    """The quantized input and weight."""
+    x, shift, weight, _, _, bits, weight_bits = origin
+    if torch.is_grad_enabled():
+        x = sign(x if shift is None else x + shift[:, None, None], *options.of_input)
+        weight = weight if options.of_weight is None else sign(weight, *options.of_weight)
+        return x.to(options.dtype), weight.to(options.dtype)
+    if options.of_weight is None:
+        return run.unpack_signs(bits, x.shape[1], options.dtype), weight
+    return _unpack(run, (x.shape[1], options.dtype), bits, weight_bits)
+
+
+def _convolve_again(run: ModuleType, options: ConvOptions, origin: Sequence[Any]) -> Tensor:
+    x, _, _, scale, bias, bits, weight_bits = origin
+    if not torch.is_grad_enabled():
+        return run.packed_conv2d(bits, weight_bits, scale, bias, x.shape[1], *options[:3])
+    (x, weight), window = _signs(run, options, origin), Window.from_list(options.window)
+    return binary_conv2d(x, weight, bias, scale=scale, window=window, pad_value=options.pad_value)
+
+
+def _conv_gradients(
+    run: ModuleType,
+    options: ConvOptions,
+    origin: Sequence[Any],
+    grad: Tensor,
+    carried: Tensor | None,
+    needs: Sequence[bool],
+) -> Gradients:
+    """Those of the `Operands`. `carried` is the gradient of the shortcut's input."""
+    (x, shift, weight), needed = origin[:3], (needs[0] or needs[1], needs[2], needs[4])
+    signs, weight_signs = _signs(run, options, origin)
+    grad_x, grad_weight, grad_bias = convolution_gradients(
+        grad, signs, weight_signs, options.window, 1, options.pad_value, needed
+    )
+    del signs, weight_signs
+    if grad_x is not None and grad_x.dtype != x.dtype:
+        grad_x = grad_x.to(x.dtype)
+    grad_x, grad_shift, grad_weight = _through_signs(
+        run, options, x, shift, weight, grad_x, carried, grad_weight
+    )
+    return (
+        grad_x if needs[0] else None,
+        grad_shift if needs[1] else None,
+        grad_weight,
+        None,
+        grad_bias,
+    )

@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from qnet import QNetWarning
+from qnet.data.crops import crop_kernel
 from qnet.errors import ArgumentError, DeviceError, KernelError
 from qnet.files import shipped
 from qnet.geometry import Window
 from qnet.gpu import Kernel, compiler
 from qnet.gpu.kernels.activations import activation_kernels
-from qnet.gpu.kernels.conv_shape import ConvShape
-from qnet.gpu.kernels.convolution import FORMS
+from qnet.gpu.kernels.convolution import FORMS, ConvShape
 from qnet.gpu.kernels.norm import norm_kernels
 from qnet.gpu.kernels.packing import packing_kernels
 from qnet.gpu.kernels.signs import sign_kernels
@@ -45,11 +45,12 @@ SHAPES = [
 def every_kernel():
     for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
         yield from activation_kernels(dtype).values()
-        yield from packing_kernels(dtype).values()
+        yield from packing_kernels(dtype, torch.bfloat16).values()
     for form in FORMS.values():
         for shape in SHAPES:
             yield from form(shape).kernels
     steps = "Affine", "Add", "PRelu", "Clip", "Store", "Sign"
+    yield from (crop_kernel(3, "bilinear"), crop_kernel(1, "bicubic"))
     yield from sum_kernels().values()
     yield from norm_kernels(torch.bfloat16, "kRPReLU", True).values()
     yield from sign_kernels(torch.float16, True, True, "kHalved").values()

@@ -25,6 +25,11 @@ def test_requests_that_fit_share_a_block_and_count_for_their_own_layers(pool):
     assert (pool.stats().requests, pool.stats().allocations) == (2, 1)
 
 
+def test_a_repeated_request_counts_in_the_total(pool):
+    addresses = {pool.workspace((8, 32)).data_ptr() for _ in range(5)}
+    assert (len(addresses), pool.stats().requests) == (1, 5)
+
+
 def test_a_larger_request_takes_the_place_of_the_block(pool):
     pool.workspace(128)
     address = pool.workspace(1024).fill_(1).data_ptr()

@@ -6,14 +6,18 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
+from torch.library import CustomOpDef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+import qnet
 from qnet import ops
-from qnet.errors import TrainingError
-from qnet.models import blocks, resnet
+from qnet.memory import debug_mode
+from qnet.memory.places import current_layer
+from qnet.models import resnet
 from qnet.nn import BinaryQuantizer, QConv2d, Shift
-from qnet.ops import passes
+from qnet.ops import fused, passes
+from qnet.ops.binary import convolution_gradients
 from tests.helpers import assert_near, scrambled
 
 
@@ -94,7 +98,7 @@ def assert_alike(actual, expected, tolerance=1e-4):
     ],
 )
 def test_networks(fusing_device, monkeypatch, block, options, fused_convolutions, kept_bytes):
-    monkeypatch.setattr(blocks, "_LARGEST_KEPT_BYTES", kept_bytes)
+    monkeypatch.setattr(fused, "_LARGEST_KEPT_BYTES", kept_bytes)
     model, x = network(fusing_device, block, **options), batch(fusing_device, 6, 3, 9, 11)
     with torch.no_grad():
         model(x)  # to calibrate
@@ -103,8 +107,8 @@ def test_networks(fusing_device, monkeypatch, block, options, fused_convolutions
     assert_alike(actual, unfused(model, x))
     norms = sum(isinstance(module, nn.BatchNorm2d) for module in model.modules())
     assert calls.counts["normalize"] == calls.counts["norm_gradient"] == norms
-    passes_each = 2 if kept_bytes == 0 and block != "preact" else 1
-    assert calls.counts["packed_conv2d"] == passes_each * fused_convolutions
+    again = 0 if kept_bytes else fused_convolutions // (2 if block == "preact" else 1)
+    assert calls.counts["packed_conv2d"] == fused_convolutions + again
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -213,8 +217,6 @@ class Blocked(torch.autograd.Function):
 def test_autograds_other_uses(fusing_device):
     unit, x = network(fusing_device).stage1[0], batch(fusing_device, 3, 8, 4, 5).requires_grad_()
     assert torch.equal(torch.autograd.grad((Blocked.apply(unit(x)) + x).sum(), x)[0], x * 0 + 1)
-    with pytest.raises(TrainingError, match=r"no second derivative.*use_backend"):
-        torch.autograd.grad(unit(x).square().sum(), x, create_graph=True)
 
     def cubes(x):
         buffers = {name: buffer.clone() for name, buffer in unit.bn.named_buffers()}
@@ -224,8 +226,114 @@ def test_autograds_other_uses(fusing_device):
     assert torch.jit.trace(unit.bn, x, check_trace=False).graph.findNode("aten::batch_norm")
 
 
+@pytest.mark.parametrize("kept_bytes", [0, 1 << 30])
+@pytest.mark.parametrize("block", ["bireal", "react", "preact"])
+def test_second_derivatives(fusing_device, monkeypatch, block, kept_bytes):
+    monkeypatch.setattr(fused, "_LARGEST_KEPT_BYTES", kept_bytes)
+    model, x = network(fusing_device, block)[:3], batch(fusing_device, 4, 3, 6, 6).requires_grad_()
+
+    def slope(model, x):
+        return torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)[0]
+
+    with ops.use_backend("reference"):
+        expected = outcome(model, x, slope)
+    assert_alike(outcome(model, x, slope), expected, 1e-3)
+
+
+def test_the_stems_second_derivatives(fusing_device):
+    stem = scrambled(resnet(18, 10, "imagenet").stem).train().to(fusing_device)
+    stem.conv.weight.data = stem.conv.weight.data.half().float()
+    x = batch(fusing_device, 3, 3, 20, 20).half().float()
+
+    def slope(stem, x):
+        loss = stem(x).float().sin().sum()
+        return torch.autograd.grad(loss, stem.conv.weight, create_graph=True)[0]
+
+    with ops.use_backend("reference"):
+        expected = outcome(stem, x, slope)
+    assert_alike(outcome(stem, x, slope, torch.float16), expected, 0.01)
+
+
+class Users(nn.Module):
+    """Written as torchvision writes a block, by someone who never heard of channels-last."""
+
+    def __init__(self, flatten):
+        super().__init__()
+        self.first = nn.Conv2d(3, 16, 3)
+        self.convs = nn.ModuleList(nn.Conv2d(16, 16, 3, padding=1, bias=bool(n)) for n in range(2))
+        self.norms = nn.ModuleList(nn.BatchNorm2d(16) for _ in range(2))
+        self.flatten, self.last = flatten, nn.Linear(16 * 16, 5)
+
+    def forward(self, x):
+        x = self.first(x).relu_()
+        for conv, norm in zip(self.convs, self.norms, strict=True):
+            y = norm(conv(x))
+            y += x
+            x = y.relu_()
+        return self.last(self.flatten(x))
+
+
+def users_model(device, flatten=lambda x: x.flatten(1)):
+    with pytest.warns(qnet.QNetWarning):
+        model = qnet.quantize(Users(flatten)).to(device)
+    return model, torch.randn(4, 3, 6, 6, device=device)
+
+
+@pytest.mark.parametrize("views", [False, True])
+def test_a_users_model_is_fused_in_any_layout_that_it_bears(fusing_device, monkeypatch, views):
+    """From its first step on, in which it fits its thresholds."""
+    monkeypatch.setattr(fused, "_LARGEST_KEPT_BYTES", 0)
+    model, x = users_model(fusing_device, lambda x: x.view(len(x), -1) if views else x.flatten(1))
+    with Calls() as calls:
+        actual = outcome(model, x.requires_grad_())
+    assert_alike(actual, unfused(model, x))
+    assert all(tensor.is_contiguous() for tensor in actual.values())
+    assert calls.counts["latent_gradient"] == 2
+    assert calls.counts["norm_gradient"] == (0 if views else 2)
+    assert model.state_dict().keys() >= Users(None).state_dict().keys()
+
+
+def test_hooks_and_new_modules_still_get_tensors_that_they_can_view(fusing_device):
+    class Viewer(nn.Module):
+        def forward(self, x):
+            return x.view(len(x), -1)[:, :32]
+
+    model = resnet(20, 10, "cifar", width=0.5).to(fusing_device)
+    x, seen = torch.randn(2, 3, 8, 8, device=fusing_device), []
+    with Calls() as calls:
+        model(x).sum().backward()
+    assert calls.counts["norm_gradient"] == 22
+    with model.stage2.register_forward_hook(lambda *call: seen.append(call[-1].view(2, -1))):
+        model(x)
+    assert len(seen) == 1
+    model.head = Viewer()
+    assert model(x).shape == (2, 10)
+    model.head = model.classifier = nn.Identity()
+    assert model(x).is_contiguous()
+
+
+def test_a_changed_output_is_kept_and_not_computed_again(fusing_device, monkeypatch):
+    monkeypatch.setattr(fused, "_LARGEST_KEPT_BYTES", 0)
+    unit, x = network(fusing_device).stage1[0], batch(fusing_device, 3, 8, 4, 5).requires_grad_()
+    model = nn.Sequential(unit.conv, nn.ReLU(inplace=True), unit.bn)
+    assert_alike(outcome(model, x), unfused(model, x))
+
+
+def test_debug_mode_names_the_layer_in_a_backward_pass(fusing_device, monkeypatch):
+    model, names = network(fusing_device)[:2], []
+
+    def gradients(*arguments):
+        names.append(current_layer())
+        return convolution_gradients(*arguments)
+
+    monkeypatch.setattr(fused, "convolution_gradients", gradients)
+    with debug_mode():
+        outcome(model, batch(fusing_device, 2, 3, 4, 4))
+    assert names == ["stage1.1", "stage1.0"]
+
+
 def test_a_layer_on_its_own(fusing_device):
-    layer = QConv2d(24, 5, (3, 2), (1, 2), (2, 1), 2, bias=False, pad_value=1).to(fusing_device)
+    layer = QConv2d(24, 5, (3, 2), (1, 2), (2, 1), 2, pad_value=1).to(fusing_device)
     x = batch(fusing_device, 3, 24, 7, 9).requires_grad_()
     with Calls() as calls:
         actual = outcome(layer, x)
@@ -235,7 +343,7 @@ def test_a_layer_on_its_own(fusing_device):
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_activation_checkpointing(fusing_device, monkeypatch, use_reentrant):
-    monkeypatch.setattr(blocks, "_LARGEST_KEPT_BYTES", 0)
+    monkeypatch.setattr(fused, "_LARGEST_KEPT_BYTES", 0)
     model, x = network(fusing_device), batch(fusing_device, 4, 3, 8, 8).requires_grad_()
 
     def call(model, x):
@@ -253,7 +361,7 @@ def small_imagenet_network(device):
 
 
 def test_compiling_the_whole_graph(fusing_device, monkeypatch, repeatable_cudnn):
-    monkeypatch.setattr(blocks, "_LARGEST_KEPT_BYTES", 0)
+    monkeypatch.setattr(fused, "_LARGEST_KEPT_BYTES", 0)
     model, x = small_imagenet_network(fusing_device), batch(fusing_device, 4, 3, 20, 20)
     compiler = "inductor" if fusing_device == "cuda" else "aot_eager"
 
@@ -286,9 +394,7 @@ def test_every_pass_satisfies_opcheck(fusing_device):
         x = batch(fusing_device, 2, 3, 12, 12)
         outcome(small_imagenet_network(fusing_device), x, dtype=torch.bfloat16)
     examples = {op._opname: (op, args) for op, args in calls.made if op._opname in vars(passes)}
-    assert examples.keys() == {
-        n for n, f in vars(passes).items() if getattr(f, "__name__", "") == "call"
-    }
+    assert examples.keys() == {n for n, f in vars(passes).items() if isinstance(f, CustomOpDef)}
     for op, args in examples.values():
         args = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}

@@ -2,12 +2,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from qnet import QNetWarning
+from qnet import QNetWarning, ops
 from qnet.errors import ArgumentError
-from qnet.nn import QActivation, QConv2d, QLinear, RPReLU
+from qnet.models import resnet
+from qnet.nn import BinaryQuantizer, QActivation, QConv2d, QLinear, RPReLU
 from qnet.nn.diagnostics import warn_about_constant_signs
-from qnet.nn.inference import evaluating
+from qnet.nn.inference import evaluating, true_float32
 from tests.helpers import signs
 
 
@@ -99,3 +101,89 @@ def test_compiling_a_whole_graph_asks_for_a_first_batch():
     with pytest.raises(RuntimeError, match="Call the model once"):
         compiled(x)
     assert torch.equal(layer(x), compiled(x))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"act_quantizer": "bireal"}, {"act_bits": 4}, {"act_bits": 4, "act_quantizer": "dorefa"}],
+)
+def test_every_mode_of_differentiation_knows_the_surrogates(device, options):
+    layer, x = QConv2d(8, 4, 3, **options, device=device), torch.randn(2, 8, 4, 4, device=device)
+    with true_float32(x.device), torch.enable_grad():
+        layer(x)  # to calibrate
+        direction, y = torch.randn_like(x), layer(x.requires_grad_())
+        (slope,) = torch.autograd.grad(y.sum(), x)
+        value, change = torch.func.jvp(lambda x: layer(x).sum(), (x.detach(),), (direction,))
+        by_func = torch.func.grad(lambda x: layer(x).sum())(x.detach())
+    assert slope.any()
+    expected = y.sum(), (slope * direction).sum(), slope
+    torch.testing.assert_close((value, change, by_func), expected, rtol=1e-4, atol=1e-4)
+
+
+class Custom(BinaryQuantizer):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize("side", ["act_quantizer", "weight_quantizer"])
+@pytest.mark.parametrize(
+    "function", [torch.tanh, lambda x: 0.5 * ops.sign(x), lambda x: ops.sign(x) + 1, ops.sign]
+)
+def test_a_layer_computes_what_its_quantizer_says(fusing_device, side, function):
+    layer = QConv2d(8, 4, 3, **{side: Custom(function)}, device=fusing_device)
+    x = torch.randn(2, 8, 4, 4, device=fusing_device)
+    expected = F.conv2d(layer.act_quantizer(x), layer.weight_quantizer(layer.weight), layer.bias)
+    for training in (True, False):
+        torch.testing.assert_close(layer.train(training)(x), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_hook_on_a_sign_is_obeyed():
+    layer, x = QLinear(6, 3, bias=False), torch.randn(4, 6)
+    plain = layer(x)
+    layer.act_quantizer.register_forward_hook(lambda *call: 3 * call[-1])
+    assert torch.equal(layer(x), 3 * plain)
+
+
+class StridedPointwise(TorchDispatchMode):
+    """Notes the channels of each such convolution's backward pass, where oneDNN can overrun."""
+
+    def __init__(self):
+        super().__init__()
+        self.channels = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.convolution_backward.default:
+            weight, stride = args[2], args[4]
+            if weight.shape[2:] == (1, 1) and max(stride) > 1:
+                self.channels.append(weight.shape[1])
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"act_bits": 4, "weight_bits": 4},
+        {"weight_bits": 32, "padding": 1, "pad_value": -1},
+        {"act_bits": 32, "weight_bits": 32, "padding": 1, "padding_mode": "reflect"},
+    ],
+)
+def test_a_strided_pointwise_layer_keeps_clear_of_onednn(options):
+    layer, x = QConv2d(4, 8, 1, (2, 3), **options), torch.randn(5, 4, 9, 9)
+    with StridedPointwise() as seen:
+        (y := layer(x.to(memory_format=torch.channels_last))).sum().backward()
+    assert seen.channels == []
+    layer.stride = 1, 1
+    torch.testing.assert_close(y, layer(x)[:, :, ::2, ::3])
+
+
+@pytest.mark.parametrize("block", ["basic", "preact"])
+def test_a_narrow_resnet_keeps_clear_of_onednn(block):
+    model = resnet(8, 3, "cifar", block, 32, 32, width=0.5, in_channels=1)
+    with StridedPointwise() as seen:
+        model.to(memory_format=torch.channels_last)(torch.randn(4, 1, 9, 9)).sum().backward()
+    assert seen.channels == [16]

@@ -114,7 +114,9 @@ def test_kernels_equal_the_reference(dtype, layout):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("op", "options"), [(ops.sign, (1.0, True)), (ops.unit_quantize, (4,))])
+@pytest.mark.parametrize(
+    ("op", "options"), [(torch.ops.qnet.sign, (1.0, True)), (torch.ops.qnet.unit_quantize, (4,))]
+)
 def test_opcheck(device, op, options):
     x = torch.randn(2, 3, 4, 4, device=device, requires_grad=True)
     assert set(torch.library.opcheck(op, (x, *options)).values()) == {"SUCCESS"}
@@ -144,5 +146,5 @@ def test_uniform_kernels_equal_the_reference(dtype, layout):
 
 def test_opcheck_uniform(device):
     x, step = (t.to(device).requires_grad_() for t in (torch.randn(2, 3, 4, 4), torch.tensor(0.3)))
-    results = torch.library.opcheck(ops.uniform_quantize, (x, step, -4, 3, True))
+    results = torch.library.opcheck(torch.ops.qnet.uniform_quantize, (x, step, -4, 3, True))
     assert set(results.values()) == {"SUCCESS"}

@@ -1,6 +1,7 @@
 """Random shapes, options, types and layouts: every kernel equals its reference.
 
-Each case runs plainly, and in debug mode, where outputs and scratch start as 0xFF between guards.
+Each case runs twice plainly, since a launch is checked only once, and then in debug mode, where
+outputs and scratch start as 0xFF between guards.
 """
 
 import random
@@ -38,7 +39,7 @@ def against_the_reference(run):
     """Yields the kernels' result beside the reference's, in each mode."""
     with ops.use_backend("reference"):
         expected = run()
-    for mode in (nullcontext(), debug_mode()):
+    for mode in (nullcontext(), nullcontext(), debug_mode()):
         with mode:
             actual = run()
         yield actual, expected
@@ -112,14 +113,17 @@ def test_the_passes_around_a_sign(seed):
     shift = draw.choice([None, torch.randn(2 * channels + 1, device="cuda")[1::2]])
     carried, weight = draw.choice([None, new(), halved]), tensor(draw, dtype, 24, channels, 3, 3)
     surrogate = draw.uniform(0.1, 2), draw.random() < 0.5
-    window = Window((3, 3), (2, 1), (1, 1, 1, 1)).as_list()
+    window, bias = Window((3, 3), (2, 1), (1, 1, 1, 1)).as_list(), torch.randn(24, device="cuda")
+    latent, options = tensor(draw, torch.float32, *weight.shape), (channels, window, seed % 3 - 1)
 
     def run():
-        bits, weight_bits = passes.pack_shifted(x, shift), passes.pack_shifted(weight, None)
+        bits, weight_bits = passes.pack_shifted(x, shift), passes.pack_weights(weight)
         return [
             bits,
             passes.unpack_signs(bits, channels, dtype),
-            passes.packed_conv2d(bits, weight_bits, None, channels, window, seed % 3 - 1, dtype),
+            passes.packed_conv2d(bits, weight_bits, None, None, *options, dtype),
+            passes.packed_conv2d(bits, weight_bits, bias, bias, *options, dtype),
+            passes.latent_gradient(latent, weight, *surrogate),
             passes.halve(x),
             passes.sign_gradients(x, shift, grad, carried, *surrogate)[0],
         ]
@@ -139,11 +143,11 @@ def test_the_passes_of_a_batch_norm(seed):
     def run():
         moments = passes.moments(y)
         chain = y, shortcut, moments, vectors, 1e-5, relu
-        inner, sums = passes.activation_gradients(grad, *chain)
+        sums, *inner = passes.activation_gradients(grad, *chain)
         grad_y = passes.norm_gradient(grad, y, moments, vectors[0], sums, 1e-5)
         running = [*torch.ones_like(moments), torch.tensor(4, device="cuda")]
         passes.track_moments(moments, 7, 0.1, *running)
-        return *moments, passes.normalize(*chain), inner, *sums, grad_y, *running
+        return *moments, passes.normalize(*chain), *inner, *sums, grad_y, *running
 
     assert_near_the_reference(run)
 
@@ -179,7 +183,7 @@ def test_the_passes_of_a_stem(seed):
     assert (torch.maximum(places // 4, places % 4) < 3).all()
 
     grad = 100 * tensor(draw, dtype, *pooled.shape)
-    _, sums = passes.activation_gradients(grad, pooled, None, moments, vectors, 1e-5, False)
+    (sums,) = passes.activation_gradients(grad, pooled, None, moments, vectors, 1e-5, False)
     inputs = x, weight, grad, places, moments, vectors[0], sums, 1e-5
     for actual, expected in against_the_reference(lambda: passes.stem_gradient(*inputs)):
         assert_near(actual, expected, 2e-4)  # An operand that is rounded to 16 bits can tip.

@@ -14,8 +14,7 @@ from gpu_bench.timing import Ceilings, seconds_each
 from qnet import ops
 from qnet.geometry import Window
 from qnet.gpu.context import architecture
-from qnet.gpu.kernels.conv_shape import ConvShape
-from qnet.gpu.kernels.convolution import convolution, forms_for
+from qnet.gpu.kernels.convolution import ConvShape, convolution, forms_for
 from qnet.gpu.kernels.packing import pack_signs
 from qnet.nn import QActivation
 

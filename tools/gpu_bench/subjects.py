@@ -110,13 +110,14 @@ class Running:
 
     def graphed(self) -> Work:
         if isinstance(self._call, Step):
-            work: Work = partial(GraphedStep(self._call), *self._batch)
+            work: Work = partial(step := GraphedStep(self._call), *self._batch)
         elif self._subject.peer is None:
             work = partial(self._replayed, *self._batch)
         else:
             work = captured([self.eager()])
         for _ in range(5):
             work()
+        assert not isinstance(self._call, Step) or step.is_replaying
         return work
 
     def eager(self) -> Work:

@@ -10,6 +10,7 @@ from qnet.gpu.kernels.activations import (
 )
 from qnet.gpu.kernels.convolution import binary_conv2d, packed_conv2d
 from qnet.gpu.kernels.norm import activation_gradients, moments, norm_gradient, normalize
+from qnet.gpu.kernels.packing import latent_gradient, pack_weights
 from qnet.gpu.kernels.signs import halve, pack_shifted, sign_gradients, unpack_signs
 from qnet.gpu.kernels.stems import stem, stem_gradient, stem_pool
 from qnet.gpu.kernels.sums import track_moments
@@ -19,10 +20,12 @@ __all__ = [
     "binary_conv2d",
     "clip_gradient",
     "halve",
+    "latent_gradient",
     "moments",
     "norm_gradient",
     "normalize",
     "pack_shifted",
+    "pack_weights",
     "packed_conv2d",
     "polynomial_gradient",
     "sign",

@@ -18,6 +18,7 @@ from qnet.gpu.kernels.common import (
 )
 from qnet.gpu.launcher import Kernel
 from qnet.gpu.parameters import Parameter
+from qnet.gpu.plans import Launch, plan
 from qnet.memory import default_pool
 
 
@@ -45,34 +46,43 @@ def activation_kernels(dtype: torch.dtype) -> dict[str, Kernel]:
     }
 
 
-def _blocks(out: Tensor) -> int:
-    return ceil_div(out.nbytes, VECTOR_BYTES * THREADS)
+@plan
+def _launch(
+    name: str, count: int, dtype: torch.dtype, device: torch.device, *options: float
+) -> Launch:
+    """`options` are the kernel's scalars after `count`."""
+    kernel = activation_kernels(dtype)[name]
+    names = [key for key, kind in kernel.parameters.items() if not isinstance(kind, torch.dtype)]
+    scalars = dict(zip(names, (count, *options), strict=True))
+    return Launch(kernel, device, _blocks(count * dtype.itemsize), THREADS, **scalars)
 
 
-def _map(name: str, out: Tensor, inputs: list[Tensor], *options: Tensor | float) -> None:
-    matched = [laid_out_like(x, out) for x in inputs]
-    kernel = activation_kernels(out.dtype)[name]
-    kernel(out.numel(), out, *matched, *options, blocks=_blocks(out), threads=THREADS)
+def _blocks(nbytes: int) -> int:
+    return ceil_div(nbytes, VECTOR_BYTES * THREADS)
+
+
+def _map(name: str, out: Tensor, *options: float) -> Launch:
+    return _launch(name, out.numel(), out.dtype, out.device, *options)
 
 
 def sign(x: Tensor, out: Tensor) -> None:
-    _map("sign", out, [x])
+    _map("sign", out)(out, laid_out_like(x, out))
 
 
 def unit_quantize(x: Tensor, bits: int, out: Tensor) -> None:
-    _map("unit_quantize", out, [x], bits)
+    _map("unit_quantize", out, bits)(out, laid_out_like(x, out))
 
 
 def clip_gradient(x: Tensor, grad: Tensor, low: float, high: float, out: Tensor) -> None:
-    _map("clip_gradient", out, [x, grad], low, high)
+    _map("clip_gradient", out, low, high)(out, laid_out_like(x, out), laid_out_like(grad, out))
 
 
 def polynomial_gradient(x: Tensor, grad: Tensor, out: Tensor) -> None:
-    _map("polynomial_gradient", out, [x, grad])
+    _map("polynomial_gradient", out)(out, laid_out_like(x, out), laid_out_like(grad, out))
 
 
 def uniform_quantize(x: Tensor, step: Tensor, low: int, high: int, out: Tensor) -> None:
-    _map("uniform_quantize", out, [x], aligned(step), low, high)
+    _map("uniform_quantize", out, low, high)(out, laid_out_like(x, out), aligned(step))
 
 
 def uniform_gradients(
@@ -85,7 +95,8 @@ def uniform_gradients(
     out: Tensor,
     step_out: Tensor,
 ) -> None:
-    warps = _blocks(out) * THREADS // 32
-    sums = default_pool(out.device).empty(warps, wide(out.dtype))
-    _map("uniform_gradients", out, [x, grad], aligned(step), low, high, rounding_term, sums)
+    warps = _blocks(out.nbytes) * THREADS // 32
+    sums = default_pool(out.device).workspace((warps,), wide(out.dtype))
+    inputs = laid_out_like(x, out), laid_out_like(grad, out), aligned(step)
+    _map("uniform_gradients", out, low, high, rounding_term)(out, *inputs, sums)
     step_out.copy_(sums.sum())

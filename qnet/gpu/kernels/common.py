@@ -1,4 +1,8 @@
-"""What the kernel wrappers share."""
+"""What the kernel wrappers share.
+
+A wrapper describes its problem by shapes, types and options, gets the `Launch`es for that from a
+cached `plan`, allocates its results, and passes the pointers.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -10,8 +14,7 @@ from qnet.errors import ArgumentError
 from qnet.files import shipped
 from qnet.gpu.launcher import Kernel
 from qnet.gpu.parameters import Parameter
-from qnet.memory import default_pool
-from qnet.memory.debugging import is_debugging
+from qnet.memory import debugging, default_pool
 
 THREADS = 256
 VECTOR_BYTES = 16
@@ -65,35 +68,47 @@ def shipped_kernel(
 
 
 def aligned(x: Tensor) -> Tensor:
-    """A dense tensor, copied if it starts in the middle of a vector."""
-    return x.clone() if x.data_ptr() % VECTOR_BYTES else x
-
-
-def vector(x: Tensor | None) -> Tensor | None:
-    """Per-channel parameters, as the kernels read them."""
-    return None if x is None else aligned(x.contiguous())
+    """`x` in torch's default order, copied if it has gaps or starts in the middle of a vector."""
+    if x.is_contiguous() and not x.data_ptr() % VECTOR_BYTES:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def channels_last(x: Tensor) -> Tensor:
-    return aligned(x.contiguous(memory_format=torch.channels_last))
+    """As `aligned`, in channels-last order."""
+    if x.is_contiguous(memory_format=torch.channels_last) and not x.data_ptr() % VECTOR_BYTES:
+        return x
+    return x.clone(memory_format=torch.channels_last)
+
+
+def in_either_order(x: Tensor) -> tuple[Tensor, bool]:
+    """`x` for a kernel that takes both of those orders, and whether it is channels-last."""
+    is_channels_last = x.is_contiguous(memory_format=torch.channels_last)
+    return channels_last(x) if is_channels_last else aligned(x), is_channels_last
 
 
 def laid_out_like(x: Tensor, model: Tensor) -> Tensor:
     """`x` with the type and memory order of a dense tensor, copied only if need be."""
-    if x.dtype == model.dtype and x.stride() == model.stride():
-        return aligned(x)
+    if x.dtype == model.dtype and x.stride() == model.stride() and not x.data_ptr() % VECTOR_BYTES:
+        return x
     return torch.empty_like(model).copy_(x)
 
 
-def scratch(device: torch.device, *counts: int, is_brief: bool = False) -> Sequence[Tensor]:
-    """Buffers of so many 64-bit words, each aligned and perhaps a little longer.
+def new_images(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An empty channels-last result."""
+    return torch.empty(shape, dtype=dtype, device=device, memory_format=torch.channels_last)
 
-    They share one block, which is quicker, unless a check needs to see where each ends. Brief
-    ones are the pool's workspace.
-    """
-    pool = default_pool(device)
-    if is_debugging() or not pool.is_caching:
-        return [pool.empty(count, torch.int64) for count in counts]
-    sizes = [ceil_div(count, _LINE_WORDS) * _LINE_WORDS for count in counts]
-    take = pool.workspace if is_brief else pool.empty
-    return take(sum(sizes), torch.int64).split_with_sizes(sizes)
+
+class Scratch:
+    """Buffers of so many 64-bit words, each aligned, that last until the next workspace."""
+
+    def __init__(self, device: torch.device, *counts: int) -> None:
+        self._pool, self._counts = default_pool(device), counts
+        self._sizes = [ceil_div(count, _LINE_WORDS) * _LINE_WORDS for count in counts]
+        self._shape = (sum(self._sizes),)
+
+    def take(self) -> Sequence[Tensor]:
+        """They share one workspace, unless a check needs to see where each ends."""
+        if debugging.is_on or not self._pool.is_caching or not self._counts:
+            return [self._pool.empty(count, torch.int64) for count in self._counts]
+        return self._pool.workspace(self._shape, torch.int64).split_with_sizes(self._sizes)

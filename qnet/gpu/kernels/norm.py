@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qnet.gpu.kernels.common import channels_last, vector
+from qnet.gpu.kernels.common import aligned, channels_last
 from qnet.gpu.kernels.rows import Rows, row_kernels
-from qnet.gpu.kernels.sums import add_partials, finish_moments
+from qnet.gpu.kernels.sums import plan_moments, plan_totals
 from qnet.gpu.launcher import Kernel
 from qnet.gpu.parameters import Parameter
+from qnet.gpu.plans import Launch, plan
 
 _VECTORS = "weight", "bias", "before", "slope", "after"
 
@@ -45,11 +46,34 @@ def norm_kernels(
     )
 
 
-def moments(y: Tensor, out: Tensor) -> None:
-    y, rows = channels_last(y), Rows(y)
-    partials = rows.partials(2)
-    rows.launch(norm_kernels(y.dtype)["sum_powers"], partials, y)
-    finish_moments(partials, rows.count, y, out)
+@plan
+def _moments(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> tuple[Rows, Launch]:
+    rows = Rows({"sum_powers": norm_kernels(dtype)["sum_powers"]}, shape, device)
+    return rows, plan_moments(rows.parts, rows.channels, rows.count, device, dtype)
+
+
+@plan
+def _chain(
+    shape: torch.Size,
+    dtype: torch.dtype,
+    device: torch.device,
+    eps: float,
+    vectors: int = 2,
+    relu: bool = False,
+    has_shortcut: bool = False,
+) -> tuple[Rows, Launch]:
+    """The kernels for a BatchNorm and what follows it, and the launch that finishes their sums."""
+    activation = "kRPReLU" if vectors == len(_VECTORS) else "kReLU" if relu else "kIdentity"
+    rows = Rows(norm_kernels(dtype, activation, has_shortcut), shape, device, eps=eps)
+    return rows, plan_totals(rows.parts, vectors * rows.channels, device)
+
+
+def moments(y: Tensor) -> Tensor:
+    y, (rows, finish) = channels_last(y), _moments(y.shape, y.dtype, y.device)
+    out, partials = y.new_empty((2, rows.channels), dtype=torch.float32), rows.partials(2)
+    rows.launches["sum_powers"](partials, y)
+    finish(out, partials, y)
+    return out
 
 
 def normalize(
@@ -59,10 +83,11 @@ def normalize(
     vectors: Sequence[Tensor],
     eps: float,
     relu: bool,
-    out: Tensor,
-) -> None:
-    kernel = norm_kernels(y.dtype, _activation(vectors, relu), shortcut is not None)["normalize"]
-    Rows(y).launch(kernel, out, *_inputs(y, shortcut, moments, vectors, eps))
+) -> Tensor:
+    rows, _ = _chain(y.shape, y.dtype, y.device, eps, len(vectors), relu, shortcut is not None)
+    out = torch.empty_like(y := channels_last(y))
+    rows.launches["normalize"](out, y, *_operands(shortcut, moments, vectors))
+    return out
 
 
 def activation_gradients(
@@ -73,36 +98,29 @@ def activation_gradients(
     vectors: Sequence[Tensor],
     eps: float,
     relu: bool,
-    out: Tensor,
-    sums: Tensor,
-) -> None:
-    kernels, rows = norm_kernels(y.dtype, _activation(vectors, relu), shortcut is not None), Rows(y)
-    partials, inputs = rows.partials(len(sums)), _inputs(y, shortcut, moments, vectors, eps)
-    rows.launch(kernels["gather_gradients"], out, partials, channels_last(grad), *inputs[:-1])
-    add_partials(partials, sums)
+) -> list[Tensor]:
+    count, grad = len(vectors), channels_last(grad)
+    rows, add_up = _chain(y.shape, y.dtype, y.device, eps, count, relu, shortcut is not None)
+    inner = torch.empty_like(grad) if relu or count > 2 else None
+    sums, partials = moments.new_empty((count, rows.channels)), rows.partials(count)
+    operands = _operands(shortcut, moments, vectors)[:-1]
+    rows.launches["gather_gradients"](inner, partials, grad, channels_last(y), *operands)
+    add_up(sums, partials)
+    return [sums] if inner is None else [sums, inner]
 
 
 def norm_gradient(
-    grad: Tensor, y: Tensor, moments: Tensor, weight: Tensor, sums: Tensor, eps: float, out: Tensor
-) -> None:
-    values = (
-        channels_last(grad),
-        channels_last(y),
-        vector(moments),
-        eps,
-        vector(weight),
-        vector(sums),
-    )
-    Rows(y).launch(norm_kernels(y.dtype)["norm_gradient"], out, *values)
+    grad: Tensor, y: Tensor, moments: Tensor, weight: Tensor, sums: Tensor, eps: float
+) -> Tensor:
+    y, (rows, _) = channels_last(y), _chain(y.shape, y.dtype, y.device, eps)
+    out, vectors = torch.empty_like(y), (aligned(moments), aligned(weight), aligned(sums))
+    rows.launches["norm_gradient"](out, channels_last(grad), y, *vectors)
+    return out
 
 
-def _activation(vectors: Sequence[Tensor], relu: bool) -> str:
-    return "kRPReLU" if len(vectors) == len(_VECTORS) else "kReLU" if relu else "kIdentity"
-
-
-def _inputs(
-    y: Tensor, shortcut: Tensor | None, moments: Tensor, vectors: Sequence[Tensor], eps: float
-) -> list[Tensor | float | None]:
+def _operands(
+    shortcut: Tensor | None, moments: Tensor, vectors: Sequence[Tensor]
+) -> list[Tensor | None]:
     absent = [None] * (len(_VECTORS) - len(vectors))
     shortcut = None if shortcut is None else channels_last(shortcut)
-    return [channels_last(y), shortcut, vector(moments), eps, *map(vector, vectors), *absent]
+    return [shortcut, aligned(moments), *map(aligned, vectors), *absent]

@@ -1,7 +1,7 @@
-"""The launch shape of the kernels that walk a tensor as cuda/rows.cuh describes."""
+"""Planning the kernels that walk a tensor as cuda/rows.cuh describes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from qnet.gpu.context import multiprocessors
 from qnet.gpu.kernels.common import THREADS, c_type, ceil_div, shipped_kernel
 from qnet.gpu.launcher import Kernel
 from qnet.gpu.parameters import Parameter
+from qnet.gpu.plans import Launch
 from qnet.memory import default_pool
 
 THREAD_CHANNELS = 8
@@ -35,20 +36,30 @@ def row_kernels(
 
 
 class Rows:
-    """For tensors with the shape of `model`, whose channels are a multiple of `THREAD_CHANNELS`."""
+    """The plan for kernels that walk tensors of one NCHW shape.
 
-    def __init__(self, model: Tensor) -> None:
-        self.device, self.channels = model.device, model.shape[1]
-        self.count = model.numel() // self.channels
+    Its channels are a multiple of `THREAD_CHANNELS`. `launches` has each kernel by name.
+    """
+
+    def __init__(
+        self,
+        kernels: Mapping[str, Kernel],
+        shape: Sequence[int],
+        device: torch.device,
+        **scalars: float,
+    ) -> None:
+        self.channels, self._pool = shape[1], default_pool(device)
+        self.count = math.prod(shape) // self.channels
         lanes = math.gcd(self.channels // THREAD_CHANNELS, _MOST_LANES)
         tiles = self.channels // THREAD_CHANNELS // lanes
-        room = max(1, _RESIDENT_BLOCKS * multiprocessors(self.device) // tiles)
-        self._threads = lanes, THREADS // lanes
-        self._blocks = tiles, min(room, ceil_div(self.count, _FEWEST_ROWS * THREADS // lanes))
+        room = max(1, _RESIDENT_BLOCKS * multiprocessors(device) // tiles)
+        self.parts = min(room, ceil_div(self.count, _FEWEST_ROWS * THREADS // lanes))
+        blocks, threads = (tiles, self.parts), (lanes, THREADS // lanes)
+        scalars |= {"count": self.count, "channels": self.channels}
+        self.launches = {
+            n: Launch(k, device, blocks, threads, **scalars) for n, k in kernels.items()
+        }
 
     def partials(self, sums: int) -> Tensor:
         """Room for each block's part of so many sums a channel, until the next workspace."""
-        return default_pool(self.device).workspace((self._blocks[1], sums, self.channels))
-
-    def launch(self, kernel: Kernel, *values: Any) -> None:
-        kernel(self.count, self.channels, *values, blocks=self._blocks, threads=self._threads)
+        return self._pool.workspace((self.parts, sums, self.channels))

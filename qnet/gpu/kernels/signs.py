@@ -1,16 +1,19 @@
 """Launching cuda/signs.cu."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qnet.gpu.kernels.common import aligned, channels_last, vector
+from qnet.gpu.kernels.common import aligned, channels_last, new_images
+from qnet.gpu.kernels.packing import packed_shape
 from qnet.gpu.kernels.rows import Rows, row_kernels
-from qnet.gpu.kernels.sums import add_partials
+from qnet.gpu.kernels.sums import plan_totals
 from qnet.gpu.launcher import Kernel
 from qnet.gpu.parameters import Parameter
+from qnet.gpu.plans import Launch, plan
 
 
 @cache
@@ -37,17 +40,56 @@ def sign_kernels(
     return row_kernels("signs.cu", dtype, signatures, **options)
 
 
-def pack_shifted(x: Tensor, shift: Tensor | None, out: Tensor) -> None:
-    kernel = sign_kernels(x.dtype, shift is not None)["pack_shifted"]
-    Rows(x).launch(kernel, out, channels_last(x), vector(shift))
+@plan
+def _signs(shape: Sequence[int], dtype: torch.dtype, device: torch.device, has_shift: bool) -> Rows:
+    kernels = sign_kernels(dtype, has_shift)
+    return Rows({name: kernels[name] for name in ("pack_shifted", "unpack_signs")}, shape, device)
 
 
-def unpack_signs(bits: Tensor, out: Tensor) -> None:
-    Rows(out).launch(sign_kernels(out.dtype)["unpack_signs"], out, aligned(bits.contiguous()))
+@plan
+def _halving(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Launch:
+    kernels, size = {"halve": sign_kernels(dtype)["halve"]}, _size(shape)
+    return Rows(kernels, _halved(shape), device, **size).launches["halve"]
 
 
-def halve(x: Tensor, out: Tensor) -> None:
-    Rows(out).launch(sign_kernels(x.dtype)["halve"], out, channels_last(x), *x.shape[2:])
+@plan
+def _gradients(
+    shape: torch.Size,
+    dtype: torch.dtype,
+    device: torch.device,
+    has_shift: bool,
+    carried: torch.Size | None,
+    window: float,
+    polynomial: bool,
+) -> tuple[Rows, Launch]:
+    shortcut = "kNone" if carried is None else "kIdentity" if carried == shape else "kHalved"
+    kernels = sign_kernels(dtype, has_shift, polynomial, shortcut)
+    rows = Rows(kernels, shape, device, window=window, **_size(shape))
+    return rows, plan_totals(rows.parts, rows.channels, device)
+
+
+def pack_shifted(x: Tensor, shift: Tensor | None) -> Tensor:
+    shape, shift = x.shape, None if shift is None else aligned(shift)
+    rows = _signs(shape, x.dtype, x.device, shift is not None)
+    out = x.new_empty(packed_shape(shape), dtype=torch.int64)
+    rows.launches["pack_shifted"](out, channels_last(x), shift)
+    return out
+
+
+def unpack_signs(bits: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
+    (images, height, width, _), device = bits.shape, bits.device
+    out = new_images(shape := (images, channels, height, width), dtype, device)
+    _signs(shape, dtype, device, False).launches["unpack_signs"](out, aligned(bits))
+    return out
+
+
+def halve(x: Tensor) -> Tensor:
+    return halve_into(new_images(_halved(x.shape), x.dtype, x.device), x)
+
+
+def halve_into(out: Tensor, x: Tensor) -> Tensor:
+    _halving(x.shape, x.dtype, x.device)(out, channels_last(x))
+    return out
 
 
 def sign_gradients(
@@ -57,18 +99,22 @@ def sign_gradients(
     carried: Tensor | None,
     window: float,
     polynomial: bool,
-    out: Tensor,
-    shift_out: Tensor,
-) -> None:
-    shortcut, rows = "kNone", Rows(x)
-    if carried is not None:
-        carried, shortcut = (
-            channels_last(carried),
-            "kIdentity" if carried.shape == x.shape else "kHalved",
-        )
-    kernel = sign_kernels(x.dtype, shift is not None, polynomial, shortcut)["sign_gradients"]
-    partials = None if shift is None else rows.partials(1)
-    inputs = channels_last(x), vector(shift), channels_last(grad), carried
-    rows.launch(kernel, out, partials, *inputs, window, *x.shape[2:])
-    if partials is not None:
-        add_partials(partials, shift_out)
+) -> list[Tensor]:
+    options = shift is not None, None if carried is None else carried.shape, window, polynomial
+    rows, add_up = _gradients(x.shape, x.dtype, x.device, *options)
+    out, launch = torch.empty_like(x := channels_last(x)), rows.launches["sign_gradients"]
+    gradients = channels_last(grad), None if carried is None else channels_last(carried)
+    if shift is None:
+        launch(out, None, x, None, *gradients)
+        return [out]
+    launch(out, partials := rows.partials(1), x, shift := aligned(shift), *gradients)
+    add_up(shift_grad := torch.empty_like(shift), partials)
+    return [out, shift_grad]
+
+
+def _size(shape: Sequence[int]) -> dict[str, int]:
+    return {"height": shape[2], "width": shape[3]}
+
+
+def _halved(shape: Sequence[int]) -> tuple[int, ...]:
+    return shape[0], shape[1], (shape[2] + 1) // 2, (shape[3] + 1) // 2

@@ -1,6 +1,7 @@
 """Launching cuda/stem_forward.cu and cuda/stem_backward.cu."""
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +14,15 @@ from qnet.gpu.kernels.common import (
     c_type,
     ceil_div,
     channels_last,
+    in_either_order,
+    new_images,
     shipped_kernel,
-    vector,
 )
-from qnet.gpu.kernels.conv_mma import MIN_ARCHITECTURE
-from qnet.gpu.kernels.sums import finish_moments
+from qnet.gpu.kernels.convolution import MIN_ARCHITECTURE
+from qnet.gpu.kernels.sums import plan_moments
 from qnet.gpu.launcher import Kernel
 from qnet.gpu.parameters import Parameter
+from qnet.gpu.plans import Launch, plan
 from qnet.memory import default_pool
 
 CONVOLUTION = Window((7, 7), (2, 2), (3, 3, 3, 3))
@@ -72,37 +75,58 @@ def stem_kernel(
     return shipped_kernel(file, name, parameters, constants, MIN_ARCHITECTURE, outputs=outputs)
 
 
-class _Launch:
-    def __init__(
-        self, name: str, x: Tensor, weight: Tensor, pooled: Tensor, training: bool = True
-    ) -> None:
-        is_channels_last = x.is_contiguous(memory_format=torch.channels_last)
-        self.operands = aligned(x if is_channels_last else x.contiguous()), channels_last(weight)
-        options = tuple(x.shape[1:]), is_channels_last, len(weight), training
-        self._kernel = stem_kernel(name, pooled.dtype, x.dtype, *options)
-        down, across = map(ceil_div, pooled.shape[2:], _TILES[name])
-        self._filter_tiles = len(weight) // _BLOCK_FILTERS
-        room = _RESIDENT_BLOCKS[name] * multiprocessors(x.device) // self._filter_tiles
-        self._images, self.parts = len(x), min(max(1, room), len(x) * down * across)
+class _Plan:
+    """One of the kernels for a batch, and the launch that makes moments of its partial sums."""
 
-    def __call__(self, *values: Tensor | float | None) -> None:
-        blocks = self._filter_tiles, self.parts
-        self._kernel(self._images, *values, blocks=blocks, threads=_THREADS)
+    def __init__(
+        self,
+        name: str,
+        shape: torch.Size,
+        dtypes: tuple[torch.dtype, torch.dtype],
+        device: torch.device,
+        is_channels_last: bool,
+        filters: int,
+        training: bool = True,
+        eps: float = 0,
+    ) -> None:
+        images, size = shape[0], CONVOLUTION.output_size(*shape[2:])
+        self.pooled = images, filters, *POOL.output_size(*size)
+        kernel = stem_kernel(name, *dtypes, tuple(shape[1:]), is_channels_last, filters, training)
+        down, across = map(ceil_div, self.pooled[2:], _TILES[name])
+        filter_tiles = filters // _BLOCK_FILTERS
+        room = _RESIDENT_BLOCKS[name] * multiprocessors(device) // filter_tiles
+        self.parts = min(max(1, room), images * down * across)
+        grid = (filter_tiles, self.parts), _THREADS
+        self.launch = Launch(kernel, device, *grid, images=images, eps=eps)
+        self.finish = plan_moments(self.parts, filters, images * size[0] * size[1], device)
+
+
+_plan = plan(_Plan)
+
+
+def _prepare(
+    name: str, x: Tensor, weight: Tensor, dtype: torch.dtype, *options: Any
+) -> tuple[_Plan, tuple[Tensor, Tensor]]:
+    x, is_channels_last = in_either_order(x)
+    problem = x.shape, (dtype, x.dtype), x.device, is_channels_last, weight.shape[0]
+    return _plan(name, *problem, *options), (x, channels_last(weight))
 
 
 def stem(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> None:
-    launch = _Launch("stem_pool", x, weight, out, training=False)
-    launch(out, None, None, *launch.operands, vector(bias))
+    chosen, operands = _prepare("stem_pool", x, weight, out.dtype, False)
+    chosen.launch(out, None, None, *operands, aligned(bias))
 
 
 def stem_pool(
-    x: Tensor, weight: Tensor, norm_weight: Tensor, out: Tensor, places: Tensor, moments: Tensor
-) -> None:
-    launch = _Launch("stem_pool", x, weight, out)
-    partials = default_pool(x.device).workspace((launch.parts, *moments.shape))
-    launch(out, places, partials, *launch.operands, vector(norm_weight))
-    height, width = CONVOLUTION.output_size(*x.shape[2:])
-    finish_moments(partials, len(x) * height * width, None, moments)
+    x: Tensor, weight: Tensor, norm_weight: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    chosen, operands = _prepare("stem_pool", x, weight, dtype)
+    out, places = (new_images(chosen.pooled, kind, x.device) for kind in (dtype, torch.uint8))
+    moments = weight.new_empty((2, weight.shape[0]))
+    partials = default_pool(x.device).workspace((chosen.parts, *moments.shape))
+    chosen.launch(out, places, partials, *operands, aligned(norm_weight))
+    chosen.finish(moments, partials, None)
+    return out, places, moments
 
 
 def stem_gradient(
@@ -114,11 +138,10 @@ def stem_gradient(
     norm_weight: Tensor,
     sums: Tensor,
     eps: float,
-    out: Tensor,
-) -> None:
-    launch = _Launch("stem_gradient", x, weight, grad)
-    partials = default_pool(x.device).workspace((launch.parts, len(weight), 7, 8, _MOST_CHANNELS))
-    pooled = channels_last(grad), channels_last(places)
-    norm = vector(moments), eps, vector(norm_weight), vector(sums)
-    launch(partials, *launch.operands, *pooled, *norm)
-    out.copy_(partials.sum(0)[:, :, :7, : x.shape[1]].permute(0, 3, 1, 2))
+) -> Tensor:
+    chosen, operands = _prepare("stem_gradient", x, weight, grad.dtype, True, eps)
+    shape = chosen.parts, weight.shape[0], 7, 8, _MOST_CHANNELS
+    partials, pooled = default_pool(x.device).workspace(shape), map(channels_last, (grad, places))
+    chosen.launch(partials, *operands, *pooled, *map(aligned, (moments, norm_weight, sums)))
+    total = partials.sum(0)[:, :, :7, : x.shape[1]].permute(0, 3, 1, 2)
+    return torch.empty_like(weight).copy_(total)

@@ -5,27 +5,31 @@ from functools import cache
 import numpy as np
 import torch
 
-from qnet.gpu.kernels.and_form import PREPARED
 from qnet.gpu.kernels.common import shipped_kernel
-from qnet.gpu.kernels.conv_mma import MIN_ARCHITECTURE, NARROW_TILE, MmaConv
-from qnet.gpu.kernels.conv_shape import ConvShape
-from qnet.gpu.kernels.rows import row_kernels
+from qnet.gpu.kernels.convolution import MIN_ARCHITECTURE, PREPARED, ConvShape, MmaConv
+from qnet.gpu.kernels.rows import Rows, row_kernels
 from qnet.gpu.launcher import Kernel
 from qnet.gpu.parameters import Parameter
+from qnet.gpu.plans import Launch, plan
 
 
 @cache
 def steps_kernel(dtype: torch.dtype, steps: tuple[str, ...]) -> Kernel:
-    """To be launched by `Rows`."""
     parameters = _parameters(dtype, x=dtype)
     return row_kernels("steps.cu", dtype, {"run_steps": parameters}, **_chain(steps))["run_steps"]
 
 
+@plan
+def plan_steps(kernel: Kernel, shape: torch.Size, device: torch.device) -> Launch:
+    """The launch of a `steps_kernel` on a batch of that shape."""
+    return Rows({"run_steps": kernel}, shape, device).launches["run_steps"]
+
+
 @cache
 def conv_steps_kernel(shape: ConvShape, steps: tuple[str, ...]) -> tuple[MmaConv, Kernel]:
-    """The convolution that prepares its weights and launches it, and the kernel."""
+    """The convolution that prepares its weights and gives its grid, and the kernel."""
     conv, operands = (
-        MmaConv(shape, NARROW_TILE),
+        MmaConv(shape, MmaConv.NARROW),
         _parameters(shape.dtype, x=torch.int64, **PREPARED),
     )
     parameters: dict[str, Parameter] = {"pixels": np.int64, **operands}

@@ -9,6 +9,7 @@ from torch import Tensor
 from qnet.gpu.kernels.common import THREADS, c_type, ceil_div, shipped_kernel
 from qnet.gpu.launcher import Kernel
 from qnet.gpu.parameters import Parameter
+from qnet.gpu.plans import Launch, plan
 
 _BLOCK = 8, 64  # columns, and the threads that share each
 
@@ -43,20 +44,28 @@ def sum_kernels(dtype: torch.dtype = torch.float32) -> dict[str, Kernel]:
     }
 
 
-def add_partials(partials: Tensor, out: Tensor) -> None:
-    columns, kernel = out.numel(), sum_kernels()["add_partials"]
-    kernel(len(partials), columns, out, partials, blocks=columns // _BLOCK[0], threads=_BLOCK)
+def plan_totals(parts: int, columns: int, device: torch.device) -> Launch:
+    """Takes the totals, to be filled, and the partial sums."""
+    kernel = sum_kernels()["add_partials"]
+    return Launch(kernel, device, columns // _BLOCK[0], _BLOCK, parts=parts, columns=columns)
 
 
-def finish_moments(partials: Tensor, count: int, pivot: Tensor | None, out: Tensor) -> None:
-    kernel = sum_kernels(torch.float32 if pivot is None else pivot.dtype)["finish_moments"]
-    parts, _, channels = partials.shape
-    blocks = channels // _BLOCK[0]
-    kernel(parts, channels, out, partials, count, pivot, blocks=blocks, threads=_BLOCK)
+def plan_moments(
+    parts: int, channels: int, count: int, device: torch.device, dtype: torch.dtype = torch.float32
+) -> Launch:
+    """Takes the moments, to be filled, the partial sums, and their pivot of `dtype` or None."""
+    kernel, blocks = sum_kernels(dtype)["finish_moments"], channels // _BLOCK[0]
+    return Launch(kernel, device, blocks, _BLOCK, parts=parts, channels=channels, count=count)
+
+
+@plan
+def _tracking(channels: int, count: int, momentum: float, device: torch.device) -> Launch:
+    scalars = {"channels": channels, "momentum": momentum, "unbias": count / (count - 1)}
+    kernel = sum_kernels()["track_moments"]
+    return Launch(kernel, device, ceil_div(channels, THREADS), THREADS, **scalars)
 
 
 def track_moments(
     moments: Tensor, count: int, momentum: float, mean: Tensor, variance: Tensor, batches: Tensor
 ) -> None:
-    values = len(mean), mean, variance, batches, moments, momentum, count / (count - 1)
-    sum_kernels()["track_moments"](*values, blocks=ceil_div(len(mean), THREADS), threads=THREADS)
+    _tracking(mean.numel(), count, momentum, mean.device)(mean, variance, batches, moments)

@@ -90,12 +90,14 @@ class Calibrated(Quantizer):
         """Whether the scale is settled. Asking does not wait for the GPU."""
         return self.stage == Stage.SETTLED
 
+    @property
+    def is_observing(self) -> bool:
+        """Whether the next call may fit the scale."""
+        is_due = self.stage < (Stage.SETTLED if self.training else Stage.PROVISIONAL)
+        return is_due or (self._pass is not None and not torch.compiler.is_compiling())
+
     def forward(self, x: Tensor) -> Tensor:
-        if self.stage < (Stage.SETTLED if self.training else Stage.PROVISIONAL) or (
-            self._pass is not None and not torch.compiler.is_compiling()
-        ):
-            return self._observe(x)
-        return self.quantize(x)
+        return self._observe(x) if self.is_observing else self.quantize(x)
 
     @torch.compiler.disable(reason=_NEEDS_A_BATCH)  # type: ignore[untyped-decorator]
     def _observe(self, x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The plain-torch definition of every kernel. `qnet.gpu.kernels` has the same functions.
 
-Each writes into `out`, so that both back ends return the same layout.
+Both back ends give the same layout: a function fills `out`, or returns channels-last images.
 """
 
 from qnet.ops.reference.activations import (
@@ -20,7 +20,14 @@ from qnet.ops.reference.norm import (
     normalize,
     track_moments,
 )
-from qnet.ops.reference.signs import halve, pack_shifted, sign_gradients, unpack_signs
+from qnet.ops.reference.signs import (
+    halve,
+    latent_gradient,
+    pack_shifted,
+    pack_weights,
+    sign_gradients,
+    unpack_signs,
+)
 from qnet.ops.reference.stems import stem, stem_gradient, stem_pool
 
 __all__ = [
@@ -28,10 +35,12 @@ __all__ = [
     "binary_conv2d",
     "clip_gradient",
     "halve",
+    "latent_gradient",
     "moments",
     "norm_gradient",
     "normalize",
     "pack_shifted",
+    "pack_weights",
     "packed_conv2d",
     "pad",
     "polynomial_gradient",

@@ -9,6 +9,11 @@ def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def as_images(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """A channels-last copy, rounded to that type."""
+    return torch.empty_like(values, dtype=dtype, memory_format=torch.channels_last).copy_(values)
+
+
 def sign(x: Tensor, out: Tensor) -> None:
     out.copy_(x >= 0).mul_(2).sub_(1)
 

@@ -1,5 +1,7 @@
 """Convolution between signs."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -41,12 +43,16 @@ def packed_conv2d(
     bits: Tensor,
     weight_bits: Tensor,
     scale: Tensor | None,
+    bias: Tensor | None,
     channels: int,
-    window: Window,
+    window: Sequence[int],
     pad_value: int,
-    out: Tensor,
-) -> None:
-    x, weight = (out.new_empty(len(b), channels, *b.shape[1:3]) for b in (bits, weight_bits))
-    unpack_signs(bits, x)
-    unpack_signs(weight_bits, weight)
-    binary_conv2d(x, weight, scale, None, window, 1, pad_value, out)
+    dtype: torch.dtype,
+) -> Tensor:
+    """`binary_conv2d` of packed operands, in one group. `window` is as `Window.as_list`."""
+    x, weight = (unpack_signs(packed, channels, dtype) for packed in (bits, weight_bits))
+    geometry = Window.from_list(window)
+    shape = x.shape[0], weight.shape[0], *geometry.output_size(*x.shape[2:])
+    out = torch.empty(shape, dtype=dtype, device=x.device, memory_format=torch.channels_last)
+    binary_conv2d(x, weight, scale, bias, geometry, 1, pad_value, out)
+    return out

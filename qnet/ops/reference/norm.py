@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qnet.ops.reference.activations import widen
+from qnet.ops.reference.activations import as_images, widen
 
 _PIXELS = 0, 2, 3
 
@@ -18,9 +18,9 @@ def has_activation(vectors: Sequence[Tensor], relu: bool) -> bool:
     return relu or len(vectors) > 2
 
 
-def moments(y: Tensor, out: Tensor) -> None:
+def moments(y: Tensor) -> Tensor:
     variance, mean = torch.var_mean(widen(y), _PIXELS, correction=0)
-    out.copy_(torch.stack([mean, variance]))
+    return torch.stack([mean, variance])
 
 
 def track_moments(
@@ -38,12 +38,11 @@ def normalize(
     vectors: Sequence[Tensor],
     eps: float,
     relu: bool,
-    out: Tensor,
-) -> None:
+) -> Tensor:
     z = _before_activation(y, shortcut, moments, vectors, eps)
     if len(vectors) > 2:
         z = torch.where(z > 0, z, z * _column(vectors[3])) + _column(vectors[4])
-    out.copy_(z.relu() if relu else z)
+    return as_images(z.relu() if relu else z, y.dtype)
 
 
 def activation_gradients(
@@ -54,26 +53,24 @@ def activation_gradients(
     vectors: Sequence[Tensor],
     eps: float,
     relu: bool,
-    out: Tensor,
-    sums: Tensor,
-) -> None:
-    """The gradient before the activation, if there is one, and a row of `sums` for each vector."""
+) -> list[Tensor]:
+    """A row of sums for each vector, and the gradient before the activation if there is one."""
     z = _before_activation(y, shortcut, moments, vectors, eps)
     inner = grad = widen(grad)
     if has_activation(vectors, relu):
         inner = torch.where(z > 0, grad, 0 if relu else grad * _column(vectors[3]))
-        out.copy_(inner)
     terms = inner * _standardize(y, moments, eps), inner, inner, grad * z.clamp(max=0), grad
-    sums.copy_(torch.stack([term.sum(_PIXELS) for term in terms[: len(vectors)]]))
+    sums = torch.stack([term.sum(_PIXELS) for term in terms[: len(vectors)]])
+    return [sums, as_images(inner, y.dtype)] if has_activation(vectors, relu) else [sums]
 
 
 def norm_gradient(
-    grad: Tensor, y: Tensor, moments: Tensor, weight: Tensor, sums: Tensor, eps: float, out: Tensor
-) -> None:
-    """The gradient of `y`, from the two results of `activation_gradients`."""
+    grad: Tensor, y: Tensor, moments: Tensor, weight: Tensor, sums: Tensor, eps: float
+) -> Tensor:
+    """The gradient of `y`, from the results of `activation_gradients`."""
     with_standard, alone = _column(sums[:2] / (y.numel() // y.shape[1]))
     centred = widen(grad) - alone - _standardize(y, moments, eps) * with_standard
-    out.copy_(centred * _column(weight * (moments[1] + eps).rsqrt()))
+    return as_images(centred * _column(weight * (moments[1] + eps).rsqrt()), y.dtype)
 
 
 def _column(vector: Tensor) -> Tensor:

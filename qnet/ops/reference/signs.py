@@ -4,27 +4,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qnet.ops.reference.activations import clip_gradient, polynomial_gradient, widen
+from qnet.ops.reference.activations import as_images, clip_gradient, polynomial_gradient, widen
 
 
-def pack_shifted(x: Tensor, shift: Tensor | None, out: Tensor) -> None:
-    """Fills `out[image, row, column]` with 64 channels a word, lowest bit first, 1 for +1."""
+def pack_shifted(x: Tensor, shift: Tensor | None) -> Tensor:
+    """The signs of `x + shift` as `[image, row, column, word]`: lowest bit first, 1 for +1."""
     bits = (_shifted(x, shift) >= 0).movedim(1, -1).long()
     bits = F.pad(bits, (0, -x.shape[1] % 64)).unflatten(-1, (-1, 64))
-    out.copy_((bits << torch.arange(64, device=x.device)).sum(-1))
+    return (bits << torch.arange(64, device=x.device)).sum(-1).contiguous()
 
 
-def unpack_signs(bits: Tensor, out: Tensor) -> None:
+def pack_weights(weight: Tensor) -> Tensor:
+    """As `pack_shifted`, for any layout and any number of channels."""
+    return pack_shifted(weight, None)
+
+
+def unpack_signs(bits: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
     ones = (bits[..., None] >> torch.arange(64, device=bits.device) & 1).flatten(-2)
-    out.copy_(2 * ones[..., : out.shape[1]].movedim(-1, 1) - 1)
+    return as_images(2 * ones[..., :channels].movedim(-1, 1) - 1, dtype)
 
 
-def halve(x: Tensor, out: Tensor) -> None:
+def halve(x: Tensor) -> Tensor:
     """2×2 averages, with the size rounded up."""
     height, width = x.shape[2:]
-    x = F.pad(widen(x), (0, width % 2, 0, height % 2), "replicate")
-    pairs = x[..., ::2] + x[..., 1::2]
-    out.copy_((pairs[:, :, ::2] + pairs[:, :, 1::2]) / 4)
+    even = F.pad(widen(x), (0, width % 2, 0, height % 2), "replicate")
+    pairs = even[..., ::2] + even[..., 1::2]
+    return as_images((pairs[:, :, ::2] + pairs[:, :, 1::2]) / 4, x.dtype)
 
 
 def sign_gradients(
@@ -34,21 +39,32 @@ def sign_gradients(
     carried: Tensor | None,
     window: float,
     polynomial: bool,
-    out: Tensor,
-    shift_out: Tensor,
-) -> None:
-    """`grad` is that of the signs, and `carried` that of `x` itself, or of `x` halved."""
-    x = _shifted(x, shift)
-    total = torch.empty_like(x)
-    if polynomial:
-        polynomial_gradient(x, grad, total)
-    else:
-        clip_gradient(x, grad, -window, window, total)
-    if shift is not None:
-        shift_out.copy_(total.sum((0, 2, 3)))
+) -> list[Tensor]:
+    """The gradient of `x`, and that of `shift` if there is one.
+
+    `grad` is that of the signs, and `carried` that of `x` itself, or of `x` halved.
+    """
+    total = _surrogate(shifted := _shifted(x, shift), grad, window, polynomial)
+    of_shift = [] if shift is None else [total.sum((0, 2, 3))]
     if carried is not None:
-        total += carried if carried.shape == x.shape else _halve_gradient(widen(carried), x)
-    out.copy_(total)
+        is_whole = carried.shape == x.shape
+        total = total + (carried if is_whole else _halve_gradient(widen(carried), shifted))
+    return [as_images(total, x.dtype), *of_shift]
+
+
+def latent_gradient(weight: Tensor, grad: Tensor, window: float, polynomial: bool) -> Tensor:
+    """The gradient of a weight from that of its signs, channels-last only if the weight is."""
+    is_channels_last = weight.is_contiguous(memory_format=torch.channels_last)
+    return _surrogate(weight if is_channels_last else weight.contiguous(), grad, window, polynomial)
+
+
+def _surrogate(x: Tensor, grad: Tensor, window: float, polynomial: bool) -> Tensor:
+    out = torch.empty_like(x)
+    if polynomial:
+        polynomial_gradient(x, grad, out)
+    else:
+        clip_gradient(x, grad, -window, window, out)
+    return out
 
 
 def _shifted(x: Tensor, shift: Tensor | None) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 from qnet.ops.reference import norm
+from qnet.ops.reference.activations import as_images
 
 
 def stem(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> None:
@@ -17,19 +18,19 @@ def stem(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> None:
 
 
 def stem_pool(
-    x: Tensor, weight: Tensor, norm_weight: Tensor, out: Tensor, places: Tensor, moments: Tensor
-) -> None:
-    """The convolution's moments, and those of its outputs that will win the pool once normalised.
+    x: Tensor, weight: Tensor, norm_weight: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The outputs that will win the pool once normalised, their places, and all outputs' moments.
 
     A winner's place is 4 · row + column within its window.
     """
-    y = _convolve(x, weight, out.dtype)
-    norm.moments(y, moments)
+    y = _convolve(x, weight, dtype)
     signs = torch.where(norm_weight < 0, -1, 1)[:, None, None]
     largest, indices = F.max_pool2d(y * signs, 3, 2, 1, return_indices=True)
-    out.copy_(largest * signs)
-    top, left = _corners(out)
-    places.copy_(4 * (indices // y.shape[3] - top) + indices % y.shape[3] - left)
+    top, left = _corners(largest)
+    places = 4 * (indices // y.shape[3] - top) + indices % y.shape[3] - left
+    winners = as_images(largest * signs, dtype)
+    return winners, as_images(places, torch.uint8), norm.moments(y).float()
 
 
 def stem_gradient(
@@ -41,17 +42,14 @@ def stem_gradient(
     norm_weight: Tensor,
     sums: Tensor,
     eps: float,
-    out: Tensor,
-) -> None:
-    """The weight's gradient, from the two results of `activation_gradients` on the winners."""
+) -> Tensor:
+    """The weight's gradient, from the results of `activation_gradients` on the winners."""
     y, (top, left) = _convolve(x, weight, grad.dtype), _corners(grad)
-    indices = (top + places // 4) * y.shape[3] + left + places % 4
-    unpooled = torch.zeros_like(y).flatten(2)
-    unpooled.scatter_add_(2, indices.flatten(2), grad.double().flatten(2))
-    y_grad = torch.empty_like(y, dtype=grad.dtype)
-    norm.norm_gradient(unpooled.view_as(y), y, moments, norm_weight, sums, eps, y_grad)
-    operands = x.to(grad.dtype).double(), weight.shape, y_grad.double()
-    out.copy_(conv2d_weight(*operands, stride=2, padding=3))
+    indices = ((top + places // 4) * y.shape[3] + left + places % 4).flatten(2)
+    unpooled = torch.zeros_like(y).flatten(2).scatter_add(2, indices, grad.double().flatten(2))
+    y_grad = norm.norm_gradient(unpooled.view_as(y), y, moments, norm_weight, sums, eps)
+    operands = x.to(grad.dtype).double(), weight.shape, y_grad.to(grad.dtype).double()
+    return torch.empty_like(weight).copy_(conv2d_weight(*operands, stride=2, padding=3))
 
 
 def _convolve(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:

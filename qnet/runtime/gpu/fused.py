@@ -10,9 +10,9 @@ from torch import Tensor
 
 from qnet import graph as g
 from qnet.gpu import kernels
+from qnet.gpu.kernels.convolution import plan_form
 from qnet.gpu.kernels.packing import pack_signs
-from qnet.gpu.kernels.rows import Rows
-from qnet.gpu.kernels.steps import conv_steps_kernel, steps_kernel
+from qnet.gpu.kernels.steps import conv_steps_kernel, plan_steps, steps_kernel
 from qnet.memory.places import in_layer
 from qnet.runtime.gpu.chains import Chain
 from qnet.runtime.gpu.products import binary_shape, prepared
@@ -32,8 +32,8 @@ def compile_chain(chain: Chain, graph: g.Graph, storage: Storage, dtype: torch.d
 
     if chain.conv is None:
         kernel = steps_kernel(dtype, names)
-        return lambda out, bits, x, addend=None: Rows(x).launch(
-            kernel, out, bits, typed(x), typed(addend), vectors
+        return lambda out, bits, x, addend=None: plan_steps(kernel, x.shape, x.device)(
+            out, bits, typed(x), typed(addend), vectors
         )
 
     shape = binary_shape(chain.conv, graph.specs[chain.source], dtype)
@@ -43,7 +43,9 @@ def compile_chain(chain: Chain, graph: g.Graph, storage: Storage, dtype: torch.d
     def run(out: Tensor | None, bits: Tensor | None, x: Tensor, addend: Any = None) -> None:
         with in_layer(layer):
             pixels, x = len(x) * math.prod(shape.out_size), x if x.dtype == BITS else pack_signs(x)
-            conv.launch(kernel, pixels, out, bits, x, *weights, typed(addend), vectors)
+            plan_form(conv, kernel, pixels, x.device)(
+                out, bits, x, *weights, typed(addend), vectors
+            )
 
     return run
 

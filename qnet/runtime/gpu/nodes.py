@@ -8,8 +8,8 @@ from torch import Tensor
 
 from qnet import graph as g
 from qnet.geometry import Window
-from qnet.gpu import kernels
 from qnet.gpu.kernels.rows import THREAD_CHANNELS
+from qnet.gpu.kernels.signs import halve_into
 from qnet.ops.reference import pad
 from qnet.runtime.gpu.products import compile_product
 from qnet.runtime.gpu.storage import Run, Storage
@@ -27,7 +27,7 @@ def compile_node(node: g.Node, graph: g.Graph, storage: Storage, dtype: torch.dt
         case g.Round():
             return _round(node, vector)
         case g.AvgPool() if dtype != torch.float32 and _is_halving(node, source):
-            return lambda out, x: kernels.halve(x, out)
+            return halve_into
         case g.Pool():
             return _pool(node, graph, storage)
         case g.Affine():

@@ -1,5 +1,6 @@
 """Convolution and linear nodes on a GPU: binary ones on qnet's kernels, others through cuDNN."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +10,7 @@ from torch import Tensor
 from qnet import graph as g
 from qnet.geometry import Window
 from qnet.gpu.context import architecture
-from qnet.gpu.kernels.and_form import AndForm
-from qnet.gpu.kernels.conv_shape import ConvShape
-from qnet.gpu.kernels.conv_xnor import XnorConv
-from qnet.gpu.kernels.convolution import choose_form, convolution
+from qnet.gpu.kernels.convolution import ConvShape, Form, choose_form, convolution
 from qnet.gpu.kernels.packing import pack_signs
 from qnet.memory.places import in_layer
 from qnet.ops.reference import pad
@@ -58,7 +56,7 @@ def binary_shape(node: g.Product, source: g.Spec, dtype: torch.dtype) -> ConvSha
     )
 
 
-def prepared(node: g.Product, conv: AndForm | XnorConv, storage: Storage) -> tuple[Tensor, ...]:
+def prepared(node: g.Product, conv: Form, storage: Storage) -> Sequence[Tensor]:
     """A binary layer's weights, as its kernel wants them."""
     assert isinstance(node.weight, g.Quantized)
     signs = storage.constant(_filters(node.weight.levels()), node.layer, torch.float16)

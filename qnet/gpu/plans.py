@@ -1,0 +1,191 @@
+"""Deciding once and launching often.
+
+A `plan` is cached for a problem's shapes, types and options, and holds `Launch`es: kernels whose
+grids and scalars are fixed. `planned` does the same for a whole sequence of them, such as a layer's
+forward pass. A step then only allocates its results and fills in pointers.
+
+The environment is read, and arguments are checked, while planning and in debug mode.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from functools import lru_cache, partial, reduce, wraps
+from operator import itemgetter, or_
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from qnet.gpu.arguments import Extent, launch_shape
+from qnet.gpu.context import driver, is_default_stream
+from qnet.gpu.launcher import Kernel
+from qnet.memory import debugging, default_pool
+from qnet.memory.blocks import block_of, side_leases
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Tensors = Sequence[Tensor | None]
+
+_KEPT_PLANS = 1024  # of each kind
+_ALIGNMENT = 16  # bytes. No kernel needs more.
+_forgetters: list[Callable[[], None]] = []
+_recording: ContextVar[list[tuple["Launch", Tensors]] | None] = ContextVar("calls", default=None)
+
+
+def plan(make: Function) -> Function:
+    """Cache what `make` returns by its arguments."""
+
+    @lru_cache(_KEPT_PLANS)
+    def cached(*problem: Hashable) -> Any:
+        debugging.is_debugging()
+        return make(*problem)
+
+    _forgetters.append(cached.cache_clear)
+    return cast(Function, cached)
+
+
+def forget_plans() -> None:
+    """Plan anew, as after a change of `QNET_GPU_KERNEL`."""
+    for forget in _forgetters:
+        forget()
+
+
+def _may_skip_checks(device: torch.device) -> bool:
+    """PyCUDA launches straight onto the default stream. On any other, the pool must keep watch."""
+    return not debugging.is_on and is_default_stream(device) and not side_leases
+
+
+class Launch:
+    """A kernel with its device, grid and scalars. It is called with its tensors, in order.
+
+    The first call goes through the kernel's checks, and later ones must bring tensors of the same
+    types and layouts. Spare `scalars` are ignored.
+    """
+
+    def __init__(
+        self, kernel: Kernel, device: torch.device, blocks: Extent, threads: Extent, **scalars: Any
+    ) -> None:
+        self.kernel, self._device, self.shape = kernel, device, launch_shape(blocks, threads)
+        names = list(kernel.parameters)
+        self.pointers = [n for n in names if isinstance(kernel.parameters[n], torch.dtype)]
+        self.scalars = [scalars[name] for name in names if name not in self.pointers]
+        given = sorted(names, key=self.pointers.__contains__)
+        self.arrange = itemgetter(*map(given.index, names))  # takes the scalars, then the pointers
+        self.send: Callable[[Any], None] | None = None  # takes the arranged values, unchecked
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        if (calls := _recording.get()) is not None:
+            calls.append((self, tensors))
+        if self.send and _may_skip_checks(self._device):
+            addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+            try:
+                self.send(self.arrange(self.scalars + addresses))
+                return
+            except driver().Error:
+                pass  # A new thread has no context yet. The kernel explains any other failure.
+        grid, block = self.shape
+        self.kernel(*self.arrange([*self.scalars, *tensors]), blocks=grid, threads=block)
+        if self.send is None and 0 not in grid:
+            self.send = self.kernel.unchecked(self._device, grid, block)
+
+
+def planned(function: Function) -> Function:
+    """Record `function(options, *tensors)` once for each problem, and then repeat its launches.
+
+    It returns a tuple of tensors or `None`s, and may only allocate and launch. Where it has to copy
+    an input first, as for one in another layout, it simply runs every time. The caller vouches for
+    vectors: they are dense, and their types and lengths follow from the rest of the problem.
+    """
+    sequences: dict[Hashable, _Sequence | None] = {}
+    _forgetters.append(sequences.clear)
+
+    @wraps(function)
+    def repeat(options: Hashable, *tensors: Any) -> Tensors:
+        device, addresses = tensors[0].device, [0 if t is None else t.data_ptr() for t in tensors]
+        is_quick = _may_skip_checks(device) and _recording.get() is None
+        if not is_quick or reduce(or_, addresses) % _ALIGNMENT:
+            return function(options, *tensors)
+        kinds = [t is not None and (t.ndim < 2 or (t.shape, t.stride(), t.dtype)) for t in tensors]
+        problem = options, device, *kinds
+        if sequence := sequences.get(problem):
+            try:
+                return sequence(tensors, addresses)
+            except driver().Error:
+                return function(options, *tensors)
+        if problem in sequences or not default_pool(device).is_caching:
+            return function(options, *tensors)
+        if len(sequences) >= _KEPT_PLANS:
+            sequences.clear()
+        token = _recording.set(calls := list[tuple[Launch, Tensors]]())
+        try:
+            results = function(options, *tensors)
+        finally:
+            _recording.reset(token)
+        try:
+            if _may_skip_checks(device):  # Planning may have found that debug mode is on.
+                sequences[problem] = _Sequence(tensors, calls, results, device)
+        except LookupError:
+            sequences[problem] = None
+        return results
+
+    return cast(Function, repeat)
+
+
+class _Sequence:
+    """Recorded launches. Raises `LookupError` if they used a tensor that none of them made.
+
+    Each picks its arguments from one list: the addresses of the inputs, of the new tensors and of
+    the buffers in the workspace, and then the constants.
+    """
+
+    def __init__(
+        self,
+        inputs: Tensors,
+        calls: list[tuple[Launch, Tensors]],
+        results: Tensors,
+        device: torch.device,
+    ) -> None:
+        given = [id(tensor) for tensor in inputs if tensor is not None]
+        if len(set(given)) < len(given):
+            raise LookupError("a tensor is given twice, so a launch could mean either")
+        made: dict[int, Tensor] = {}
+        for launch, tensors in calls:
+            for name, tensor in zip(launch.pointers, tensors, strict=True):
+                if tensor is None or id(tensor) in given or id(tensor) in made:
+                    continue
+                if name not in launch.kernel.outputs:
+                    raise LookupError(f"torch has computed {name}")
+                made[id(tensor)] = tensor
+        new = [tensor for tensor in made.values() if block_of(tensor) is None]
+        scratch = [tensor for tensor in made.values() if block_of(tensor) is not None]
+        self._allocators = [
+            partial(torch.empty_strided, t.shape, t.stride(), dtype=t.dtype, device=device)
+            for t in new
+        ]
+        self._offsets = [t.storage_offset() * t.element_size() for t in scratch]
+        ends = [offset + t.nbytes for offset, t in zip(self._offsets, scratch, strict=True)]
+        self._workspace = partial(
+            default_pool(device).workspace, (max(ends, default=0),), torch.uint8
+        )
+
+        places = {id(tensor): n for n, tensor in enumerate([*inputs, *new])}
+        self._results = [None if tensor is None else places[id(tensor)] for tensor in results]
+        places = {id(tensor): n for n, tensor in enumerate([*inputs, *new, *scratch, None])}
+        self._constants: list[float] = [0]  # The first is the null pointer.
+        self._steps: list[tuple[Any, Any]] = []
+        for launch, tensors in calls:
+            first = places[id(None)] + len(self._constants)
+            self._constants += launch.scalars
+            picks = [*range(first, first + len(launch.scalars)), *(places[id(t)] for t in tensors)]
+            self._steps.append((launch.send, itemgetter(*launch.arrange(picks))))
+
+    def __call__(self, inputs: Tensors, addresses: list[int]) -> Tensors:
+        new = [allocate() for allocate in self._allocators]
+        values: list[Any] = [*addresses, *map(Tensor.data_ptr, new)]
+        if self._offsets:
+            workspace = self._workspace()
+            values += [workspace.data_ptr() + offset for offset in self._offsets]
+        values += self._constants
+        for send, pick in self._steps:
+            send(pick(values))
+        tensors = *inputs, *new
+        return tuple([None if place is None else tensors[place] for place in self._results])
