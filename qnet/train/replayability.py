@@ -10,10 +10,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 _TORCHS_OWN = set(vars(nn.Module()))
+_EARLIER = "qnet: made before training"
 _SYNC_WARNING = "called a synchronizing CUDA operation"
+
+
+def mark_earlier_graphs(model: nn.Module) -> None:
+    """Call before the first step. A mark lasts only while an autograd graph holds its parameter.
+
+    Such a graph ties the parameter's gradient to its own stream, which a capture cannot join.
+    """
+    for notes in _autograd_notes(model):
+        notes[_EARLIER] = True
 
 
 def find_obstacle(model: nn.Module, work: Callable[[], object]) -> str | None:
@@ -25,7 +36,16 @@ def find_obstacle(model: nn.Module, work: Callable[[], object]) -> str | None:
     for name, value in _host_state(model, tensors):
         if name not in before or before[name] != value:
             return f"each step changes {name}"
+    if any(_EARLIER in notes for notes in _autograd_notes(model)):
+        return "a tensor that was computed from the weights before the run still has its grad_fn"
     return None
+
+
+def _autograd_notes(model: nn.Module) -> Iterator[dict[str, bool]]:
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            node: Any = get_gradient_edge(parameter).node
+            yield node.metadata
 
 
 def _host_state(model: nn.Module, tensors: list[Tensor]) -> Iterator[tuple[str, object]]:

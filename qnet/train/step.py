@@ -17,7 +17,7 @@ from qnet.train.buckets import Bucket
 from qnet.train.distillation import Teacher
 from qnet.train.optimizers import Optimizers
 from qnet.train.ranks import Ranks
-from qnet.train.replayability import find_obstacle
+from qnet.train.replayability import find_obstacle, mark_earlier_graphs
 from qnet.train.replicas import Replicas
 from qnet.train.roles import other_buffers, running_statistics
 
@@ -126,6 +126,7 @@ class GraphedStep:
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self._warm_ups, self._is_warm = 0, False
         self.obstacle: str | None = None  # why the steps stay eager
+        mark_earlier_graphs(step.model)
 
     def __call__(self, x: Tensor, targets: Tensor) -> Tensor:
         if (signature := (x.shape, x.dtype, targets.shape, targets.dtype)) != self._signature:
@@ -199,8 +200,8 @@ class GraphedStep:
             raise
         except RuntimeError as error:  # CUDA itself gave the capture up, and torch cannot go on.
             raise TrainingError(
-                "the step cannot be captured in a CUDA graph. Set train.cuda_graph=false. "
-                f"{failure or first_line(error)}"
+                "the step cannot be captured in a CUDA graph. Start again, in a new process, with "
+                f"train.cuda_graph=false. {failure or first_line(error)}"
             ) from error
         self._graphs.append(graph)
         return failure and f"the capture failed: {failure}"

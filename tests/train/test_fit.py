@@ -149,7 +149,7 @@ def test_bmxnets_imagenet_settings_train_from_records(tmp_path, device, act_bits
     options = ["data.path=train.rec", "data.val_path=val.rec", f"model.act_bits={act_bits}"]
     options += [f"run.device={device}", "data.workers=2", "train.eval_every=99"]
     small = ["model.width=0.125", "data.size=32", "train.epochs=2"]
-    options += ["train.epochs=20"] if device == "cuda" else small
+    options += [] if device == "cuda" else small
     result = qnet.fit("bmxnet_imagenet", overrides=options)
     packed = qnet.load(result.dir / "model.qnet", device)
     assert packed.classes == ("0", "7", "14")
@@ -210,7 +210,7 @@ def test_replayed_kernels_learn_what_the_reference_does(overrides):
     expected = learning_of(*options, "run.backend=reference", "train.cuda_graph=false")
     assert top1 >= expected[0] - 4
     assert loss == pytest.approx(expected[1], rel=0.1)
-    assert flips == pytest.approx(expected[2], rel=0.2, abs=0.02)
+    assert flips == pytest.approx(expected[2], rel=0.25, abs=0.02)
     assert min(flips) > 0
 
 

@@ -19,7 +19,7 @@ from qnet.nn import QLinear
 from qnet.train.loop import Trainer
 from qnet.train.loss_scale import LossScale
 from qnet.train.ranks import Ranks
-from qnet.train.replayability import find_obstacle
+from qnet.train.replayability import find_obstacle, mark_earlier_graphs
 from qnet.train.step import GraphedStep, Step
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder", "repeatable_cudnn")
@@ -236,6 +236,27 @@ def test_work_on_the_host_is_an_obstacle_to_replays(cause):
 def test_changing_tensors_in_place_is_no_obstacle():
     model = small_model(Quirk(lambda *_: 2))
     assert find_obstacle(model, partial(model, torch.randn(4, 6))) is None
+
+
+def test_an_earlier_output_is_an_obstacle_while_it_lives():
+    model = small_model()
+    work = partial(model, torch.randn(4, 6))
+    output = work()
+    mark_earlier_graphs(model)
+    assert "grad_fn" in find_obstacle(model, work)
+    del output
+    assert find_obstacle(model, work) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
+def test_a_model_trains_though_an_earlier_output_lives():
+    step, data = step_of(small_model(), "cuda"), batches(22, "cuda")
+    output, graphed = step.model(data[0][0]), GraphedStep(step)
+    losses = [graphed(*data[0])[0].item() for _ in data]
+    assert output.requires_grad
+    assert "grad_fn" in graphed.obstacle
+    assert losses[-1] < losses[0]
 
 
 @pytest.mark.gpu

@@ -95,7 +95,7 @@ def check_that_ranks_stay_alike(ranks, case, wrap=lambda step: step):
     for number, (x, labels) in enumerate(batches(ranks)):
         overflows = case[2] == "fp16" and number == 6
         factor.fill_(math.inf if overflows and ranks.rank == 1 else 1)
-        before = step.model.head.weight.clone()
+        before = step.model.head.weight.detach().clone()
         run(x.chunk(2)[ranks.rank] * (1 + ranks.rank), labels.chunk(2)[ranks.rank])
         assert torch.equal(step.model.head.weight, before) == overflows
     assert_same(*ranks.gather((parameters(step), step.model.mean.cpu())))
