@@ -203,11 +203,11 @@ def learning_of(*overrides):
         ["data.augment={crop: 1, mixup: 0.2, cutmix: 0.2}", "data.stream=true", "data.workers=2"],
     ],
 )
-def test_replayed_kernels_learn_what_the_reference_does(overrides):
+def test_the_kernels_learn_what_the_reference_does(overrides):
     """A flipped sign soon sends two runs their own ways, so they agree only as two seeds do."""
     options = *overrides, "run.device=cuda", "train.epochs=8"
     top1, loss, flips = learning_of(*options)
-    expected = learning_of(*options, "run.backend=reference", "train.cuda_graph=false")
+    expected = learning_of(*options, "run.backend=reference")
     assert top1 >= expected[0] - 4
     assert loss == pytest.approx(expected[1], rel=0.1)
     assert flips == pytest.approx(expected[2], rel=0.25, abs=0.02)
