@@ -1,3 +1,5 @@
+"""`qnet convert`: from a checkpoint, a BMXNet model or an older file to a `.qnet` file."""
+
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +16,9 @@ def _bmxnet_option(text: str) -> object:
 
 
 def run(
-    source: Annotated[Path, typer.Argument(help="A checkpoint, or a BMXNet .params file.")],
+    source: Annotated[
+        Path, typer.Argument(help="A checkpoint, a BMXNet .params file, or an older .qnet file.")
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .qnet file to write.")],
     data: Annotated[
         str | None, typer.Option(help="A data set on which to compare the two models' answers.")
@@ -36,15 +40,27 @@ def run(
     from qnet.convert.bmxnet.interface import describe_input, read_labels
     from qnet.convert.exporting import check_output
     from qnet.data import open_dataset
+    from qnet.files import write_bytes
+    from qnet.graph.file import FORMAT_VERSION, is_packed, read_graph, serialize
     from qnet.plugins import import_modules
+    from qnet.text import plain
 
     check_output(output)
+    has_options = any(option is not None for option in (input_shape, mean, std, resize, labels))
+    if is_packed(source):
+        if has_options or data is not None:
+            raise ArgumentError(
+                "a .qnet file is rewritten as it is, and takes only -o. `qnet eval` measures it"
+            )
+        write_bytes(output, serialize(read_graph(source)))
+        print(f"Wrote {plain(str(output))}, in format {FORMAT_VERSION}")
+        return
     if is_params(source):
         shape, preprocess = describe_input(input_shape, mean, std, resize)
         model, classes = read_bmxnet(source, shape), read_labels(labels) if labels else None
     else:
         checkpoint = Checkpoint.load(source)
-        if any(option is not None for option in (input_shape, mean, std, resize, labels)):
+        if has_options:
             raise ArgumentError("a checkpoint has its own input shape, preprocessing and labels")
         model = checkpoint.model(import_modules(imports or ()))
         preprocess, classes = checkpoint.preprocess, checkpoint.classes

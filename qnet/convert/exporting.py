@@ -18,8 +18,9 @@ from qnet.convert.report import Report
 from qnet.convert.tracing import trace
 from qnet.convert.verification import verify
 from qnet.errors import ArgumentError, FileError, FormatError
-from qnet.files import PathLike, expanded, read_bytes, reading, replacing
+from qnet.files import PathLike, expanded, reading, replacing
 from qnet.graph import Floats, read_graph, serialize
+from qnet.graph.file import is_packed
 from qnet.images import Preprocess
 from qnet.nn.diagnostics import warn_about_constant_signs
 from qnet.nn.inference import copy_of, infer
@@ -27,7 +28,6 @@ from qnet.runtime import PackedModel
 from qnet.runtime.summary import Summary
 
 _FORMAT_SUFFIX = re.compile(r"\.(?!v\d$)[a-z]+\d?")  # such as .onnx and .h5, but not .v2 or .w1a1
-_MODEL_START = re.compile(rb'.{8}\{\s*"__metadata__":\s*\{\s*"qnet"', re.DOTALL)
 
 
 def export(
@@ -93,8 +93,7 @@ def check_output(path: PathLike) -> None:
 
 def _is_replaceable(file: Path) -> bool:
     """Whether the file is empty, as `tempfile` makes it, or starts as a packed model does."""
-    start = read_bytes(file, 64)
-    return not start or _MODEL_START.match(start) is not None
+    return not file.stat().st_size or is_packed(file)
 
 
 def check_convertible(model: nn.Module, example_input: Tensor | Floats) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from qnet.images import Preprocess
 FORMAT_VERSION = 2
 PARAMS_MAGIC = (0x112).to_bytes(16, "little")
 _ENTRY = "qnet"
+_START = re.compile(rb'.{8}\{\s*"__metadata__":\s*\{\s*"qnet"', re.DOTALL)
 _CHECKSUM, _CHECKSUM_BYTES = "checksum", 32  # the tensor that holds the SHA-256
 _DAMAGED = "the checksum is wrong: the file is damaged"
 
@@ -81,6 +83,11 @@ def read_graph(path: PathLike) -> Graph:
 def is_checkpoint(path: PathLike) -> bool:
     """Whether the file is a zip archive, as torch writes them, rather than a packed model."""
     return read_bytes(path, 4) == b"PK\x03\x04"
+
+
+def is_packed(path: PathLike) -> bool:
+    """Whether the file starts as a `.qnet` file does."""
+    return _START.match(read_bytes(path, 64)) is not None
 
 
 def is_params(path: PathLike) -> bool:

@@ -36,6 +36,16 @@ def test_the_packed_model_gives_its_scores_and_labels(device):
     assert "".join(p.label for p in model.predict(list(EXPECTED["images"]))) == "763773288326"
 
 
+def test_convert_rewrites_a_packed_model_in_the_current_format(qnet_command):
+    shutil.copy(V1 / "model.qnet", "m.qnet")
+    assert "takes only -o" in qnet_command("convert", "m.qnet", "-o", "n.qnet", "--std", "2").error
+    assert qnet_command("convert", "m.qnet", "-o", "m.qnet").status == 0
+    assert b'format_version\\":2' in Path("m.qnet").read_bytes()
+    model = qnet.load("m.qnet")
+    assert (model.classes, model.preprocess) == (CLASSES, PREPROCESS)
+    assert_scores(model(model.preprocess(list(EXPECTED["images"]))))
+
+
 def test_deep_images_are_read_as_they_were_also_after_rewriting(tmp_path):
     (tmp_path / "new.qnet").write_bytes(serialize(read_graph(V1 / "model.qnet")))
     values = np.arange(64).reshape(8, 8) * 63
