@@ -106,6 +106,11 @@ def test_statistics_on_the_0_to_1_scale_are_refused_with_the_right_ones(std):
         Preprocess(resize=4, crop=4, mean=(0.485, 0.456, 0.406), std=std)
 
 
+def test_a_deviation_on_the_0_to_1_scale_is_refused_with_any_mean():
+    with pytest.raises(ArgumentError, match="std is on the 0-255 scale"):
+        Preprocess(resize=4, crop=4, mean=(124, 116, 104), std=(0.229, 0.224, 0.225))
+
+
 def test_awkward_real_images_decode(test_data):
     paths = [path for path in (test_data / "images").iterdir() if path.suffix]
     x = dict(zip((path.name for path in paths), RAW(paths), strict=True))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qnet.config import DataConfig
-from qnet.data.fingerprints import DAMAGED, UNCHECKED, UNKNOWN, Digests, Fingerprints, is_in, union
+from qnet.data.fingerprints import DAMAGED, SOUND, UNKNOWN, Digests, Fingerprints, is_in, union
 from qnet.data.split import Labels, Split
 from qnet.errors import ConfigError, DataError
 
@@ -120,6 +120,7 @@ def _hold_out(labels: Labels, originals: Labels, config: DataConfig) -> tuple[La
 
 
 def _numbered(positions: Labels, labels: Labels) -> Split:
+    """Return a split whose "images" are their positions, to reuse its ways of dividing."""
     return Split(positions, labels[positions])
 
 
@@ -142,30 +143,29 @@ def find_again(
         has_met_damage: Whether the run has met a damaged image, which may have been sound at first.
     """
     then = recorded.images
-    kinds = _kinds(then, recorded.source_size), _kinds(images, source_size)
-    places = _match_by_content(then, images, *kinds)
-    is_lost = places == _GONE
-    unmatched = _unmatched(places, len(images))
+    groups = _groups(then, recorded.source_size), _groups(images, source_size)
+    places = _match_by_content(then, images, *groups)
+    is_lost, unmatched = places == _GONE, _unmatched(places, len(images))
     is_moved = images[unmatched].are_among(then[np.flatnonzero(is_lost)].digests())
     if is_moved.any():
         raise other_data(f"{is_moved.sum():,} image(s) are now in another class or split")
 
     used = np.concatenate([recorded.train, recorded.evaluation])
     lost = used[is_lost[used]]
-    allowed = max(_FEW_DAMAGED, _SHARE_DAMAGED * len(used))
-    unexplained = lost[then.health[lost] != DAMAGED]
     refusal = other_data(
         f"{len(lost):,} of the run's {len(used):,} images are missing or changed, and "
         f"{len(unmatched):,} image(s) are not the run's"
     )
-    if len(unexplained) > allowed + (images.health[unmatched] == DAMAGED).sum():
+    # Only damage explains a change: to a few images, beside those that are known to be damaged.
+    unexplained = lost[then.health[lost] != DAMAGED]
+    damaged_now = unmatched[images.health[unmatched] == DAMAGED]
+    if len(unexplained) > max(_FEW_DAMAGED, _SHARE_DAMAGED * len(used)) + len(damaged_now):
         raise refusal
-    if not _fill_gaps(places, unmatched, *kinds):
+    if not _fill_gaps(places, unmatched, *groups):
         raise refusal
-    for position in unexplained:
-        is_damaged_now = places[position] != _GONE and images.health[places[position]] == DAMAGED
-        if not (has_met_damage or is_damaged_now or then.health[position] == UNCHECKED):
-            raise refusal
+    were_sound = unexplained[then.health[unexplained] == SOUND]
+    if not has_met_damage and not np.isin(places[were_sound], damaged_now).all():
+        raise refusal
 
     train, evaluation = (places[part] for part in (recorded.train, recorded.evaluation))
     train, evaluation = train[train != _GONE], evaluation[evaluation != _GONE]
@@ -175,39 +175,40 @@ def find_again(
     return found.without_leaks(), len(lost)
 
 
-def _kinds(images: Fingerprints, source_size: int) -> Labels:
-    """Number each pair of a class and a source. An image must stay in its pair."""
+def _groups(images: Fingerprints, source_size: int) -> Labels:
+    """Return a number for each image's class and source, neither of which may change."""
     return 2 * images.labels + (np.arange(len(images)) >= source_size)
 
 
 def _match_by_content(
-    then: Fingerprints, now: Fingerprints, old_kinds: Labels, new_kinds: Labels
+    then: Fingerprints, now: Fingerprints, old_groups: Labels, new_groups: Labels
 ) -> Labels:
     """Return each recorded image's present position, or `_GONE`."""
-    if np.array_equal(then.stored, now.stored) and np.array_equal(old_kinds, new_kinds):
+    if np.array_equal(then.stored, now.stored) and np.array_equal(old_groups, new_groups):
         return np.arange(len(then))
     places = np.full(len(then), _GONE)
     for old, new in ((then.stored, now.stored), (then.pixels, now.pixels)):
         waiting: dict[tuple[int, int], list[int]] = defaultdict(list)
         for place in _unmatched(places, len(now))[::-1].tolist():
-            waiting[int(new[place]), int(new_kinds[place])].append(place)
+            waiting[int(new[place]), int(new_groups[place])].append(place)
         for position in np.flatnonzero((places == _GONE) & (old != UNKNOWN)).tolist():
-            if same := waiting.get((int(old[position]), int(old_kinds[position]))):
+            if same := waiting.get((int(old[position]), int(old_groups[position]))):
                 places[position] = same.pop()
     return places
 
 
 def _unmatched(places: Labels, count: int) -> Labels:
+    """Return the present positions that no recorded image has taken."""
     return np.flatnonzero(~np.isin(np.arange(count), places))
 
 
-def _fill_gaps(places: Labels, unmatched: Labels, old_kinds: Labels, new_kinds: Labels) -> bool:
-    """Give each mended image the gap of its class beside its old neighbour, if there is one."""
+def _fill_gaps(places: Labels, unmatched: Labels, old_groups: Labels, new_groups: Labels) -> bool:
+    """Put each unmatched image in the nearest lost one's place. Return False if one is over."""
     gaps = np.flatnonzero(places == _GONE)
-    old_positions = np.full(len(new_kinds), _GONE)
+    old_positions = np.full(len(new_groups), _GONE)
     old_positions[places[places != _GONE]] = np.flatnonzero(places != _GONE)
     for place in unmatched.tolist():
-        if not len(own := gaps[(old_kinds[gaps] == new_kinds[place]) & (places[gaps] == _GONE)]):
+        if not len(own := gaps[(old_groups[gaps] == new_groups[place]) & (places[gaps] == _GONE)]):
             return False
         expected = old_positions[place - 1] + 1 if place else 0
         old_positions[place] = own[np.abs(own - expected).argmin()]

@@ -14,8 +14,8 @@ from PIL import Image
 
 from qnet.data.split import Labels, Split
 from qnet.errors import DataError, FileError
-from qnet.images import EncodedImage, decode
-from qnet.images.decoding import read
+from qnet.images import EncodedImage
+from qnet.images.decoding import flatten, read
 from qnet.machine import usable_cores
 from qnet.text import say
 
@@ -112,17 +112,17 @@ def pixel_digest(image: Any) -> int:
         if pixels.shape[2] == 1:
             return array_digest(pixels.repeat(3, axis=2))
         pixels = Image.fromarray(pixels)
-    digest = _begin((pixels.height, pixels.width, 3), np.dtype(np.uint8))
+    digest = _array_hash((pixels.height, pixels.width, 3), np.dtype(np.uint8))
     for strip in _strips(pixels):
-        digest.update(decode(strip, "RGB").tobytes())
-    return _number(digest)
+        digest.update(flatten(strip, "RGB").tobytes())
+    return _as_int64(digest)
 
 
 def array_digest(array: NDArray[Any]) -> int:
     """Return the digest of an array's shape, type and values."""
-    digest = _begin(array.shape, array.dtype)
+    digest = _array_hash(array.shape, array.dtype)
     digest.update(np.ascontiguousarray(array).data)
-    return _number(digest)
+    return _as_int64(digest)
 
 
 def _strips(picture: Image.Image) -> Iterator[Image.Image]:
@@ -153,7 +153,7 @@ def _file_digest(file: BinaryIO) -> tuple[int, int]:
     for offset in (size // 2, size - _BLOCK) if is_sampled else range(_BLOCK, size, 256 * _BLOCK):
         file.seek(offset)
         digest.update(file.read(_BLOCK if is_sampled else 256 * _BLOCK))
-    return _number(digest), size
+    return _as_int64(digest), size
 
 
 def _for_each(split: Split, measure: Callable[[Any], Any], if_damaged: Any) -> NDArray[np.int64]:
@@ -172,9 +172,9 @@ def _for_each(split: Split, measure: Callable[[Any], Any], if_damaged: Any) -> N
         return np.concatenate([*threads.map(chunk, np.array_split(np.arange(len(split)), count))])
 
 
-def _begin(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+def _array_hash(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     return hashlib.sha256(f"{shape}{dtype.str}".encode())
 
 
-def _number(digest: Any) -> int:
+def _as_int64(digest: Any) -> int:
     return int.from_bytes(digest.digest()[:8], "little", signed=True)

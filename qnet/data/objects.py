@@ -70,7 +70,7 @@ def read_user_data(dataset: Any, name: str) -> UserData:
         )
     try:
         first = _first_sample(dataset)
-        fingerprints, paths = _survey(_untransformed(dataset))
+        fingerprints, paths = _fingerprint(_untransformed(dataset))
     except (TypeError, OverflowError) as error:
         raise DataError(f"{name}'s items must be (sample, class number): {error}") from error
     labels = fingerprints.labels
@@ -80,12 +80,12 @@ def read_user_data(dataset: Any, name: str) -> UserData:
                 f"{name} has the class number {label}. They run from 0 to {MAX_CLASSES - 1:,}"
             )
     names = _listed_names(dataset)
-    if names and _contradict(labels, paths, names, dataset):
+    if names and _are_names_contradicted(labels, paths, names, dataset):
         say(f"The labels of {name}'s items are not those of its `classes`, so the names are unused")
         names = ()
     items = _Items(dataset, first.shape if is_model_input(first) else None)
     split = Split(Stored(items, np.arange(len(labels))), labels)
-    return UserData(split, fingerprints, _made_distinct(names))
+    return UserData(split, fingerprints, _with_distinct_names(names))
 
 
 def is_model_input(sample: Any) -> bool:
@@ -114,7 +114,7 @@ def _as_numpy(sample: Any) -> Any:
     return sample.transpose(1, 2, 0) if is_planar else sample
 
 
-def _readable(dataset: Any, count: int) -> dict[int, tuple[Any, int]]:
+def _sample_items(dataset: Any, count: int) -> dict[int, tuple[Any, int]]:
     """Return up to so many items from all over the set, by index. At least one must be readable."""
     items, problems = {}, []
     for index in np.unique(np.linspace(0, len(dataset) - 1, count).astype(int)).tolist():
@@ -128,7 +128,7 @@ def _readable(dataset: Any, count: int) -> dict[int, tuple[Any, int]]:
 
 
 def _first_sample(dataset: Any) -> Any:
-    sample, _ = next(iter(_readable(dataset, _TRIED_ITEMS).values()))
+    sample, _ = next(iter(_sample_items(dataset, _TRIED_ITEMS).values()))
     return sample
 
 
@@ -137,7 +137,7 @@ def _untransformed(dataset: Any) -> Any:
 
     Its samples are then the same at each use, and cheap: those of an `ImageFolder` are paths.
     """
-    labels = {index: label for index, (_, label) in _readable(dataset, _TRIED_ITEMS).items()}
+    labels = {index: label for index, (_, label) in _sample_items(dataset, _TRIED_ITEMS).items()}
     for changes in ({"transform": None, "loader": os.fspath}, {"transform": None}):
         try:
             view = _with_attributes(dataset, changes)
@@ -150,6 +150,7 @@ def _untransformed(dataset: Any) -> Any:
 
 
 def _with_attributes(dataset: Any, changes: Mapping[str, Any]) -> Any:
+    """Return a shallow copy with those of the attributes changed that it, or a part of it, has."""
     if not hasattr(dataset, "__dict__"):
         return dataset
     view = copy.copy(dataset)
@@ -171,7 +172,7 @@ def _is_image(sample: Any) -> bool:
     return isinstance(sample, Image.Image) or (isinstance(sample, np.ndarray) and sample.ndim > 1)
 
 
-def _survey(dataset: Any) -> tuple[Fingerprints, list[str]]:
+def _fingerprint(dataset: Any) -> tuple[Fingerprints, list[str]]:
     """Read every item. Return the fingerprints, and the samples if they are all paths."""
     labels, samples = np.empty(len(dataset), np.int64), list[str | int]()
     listed, draws = _listed_labels(dataset), _random_state()
@@ -187,7 +188,7 @@ def _survey(dataset: Any) -> tuple[Fingerprints, list[str]]:
         return Fingerprints.of(Split(image_files(paths), labels)), paths
 
     digests = np.array([_digest(s) if isinstance(s, str) else s for s in samples], np.int64)
-    found, again = Fingerprints.decoded(digests, labels), _readable(dataset, _TRIED_ITEMS)
+    found, again = Fingerprints.decoded(digests, labels), _sample_items(dataset, _TRIED_ITEMS)
     if draws != _random_state() or any(_digest(x) != digests[n] for n, (x, _) in again.items()):
         # Random samples have no content to be known by, only their place in the user's object.
         places = [hash(_origin(dataset, index)) for index in range(len(dataset))]
@@ -213,22 +214,23 @@ def _random_state() -> bytes:
 
 
 def _origin(dataset: Any, index: int) -> tuple[int, int]:
+    """Return the identity of the set that holds an item, behind any `Subset`, and its index."""
     while isinstance(dataset, Subset):
         dataset, index = dataset.dataset, int(dataset.indices[index])
     return id(dataset), index
 
 
 def _is_discrete_table(dataset: Any) -> bool:
-    """Rows whose features each take a few values repeat by nature, and are no copies."""
+    """Whether the samples are rows of features with few values, which repeat by nature."""
     if not is_model_input(first := _first_sample(dataset)) or first.ndim != 1:
         return False
-    rows = [x for x, _ in _readable(dataset, _TRIED_ROWS).values() if x.shape == first.shape]
+    rows = [x for x, _ in _sample_items(dataset, _TRIED_ROWS).values() if x.shape == first.shape]
     changes = np.diff(np.sort(rows, axis=0), axis=0) != 0
     return bool(changes.sum(axis=0).max() < max(2, len(rows) // 4))
 
 
-def _whole(dataset: Any) -> Any:
-    return _whole(dataset.dataset) if isinstance(dataset, Subset) else dataset
+def _without_subsets(dataset: Any) -> Any:
+    return _without_subsets(dataset.dataset) if isinstance(dataset, Subset) else dataset
 
 
 def _listed_labels(dataset: Any) -> Labels | None:
@@ -247,15 +249,17 @@ def _listed_labels(dataset: Any) -> Labels | None:
 
 
 def _listed_names(dataset: Any) -> tuple[str, ...]:
-    names = getattr(_whole(dataset), "classes", ())
+    names = getattr(_without_subsets(dataset), "classes", ())
     if not isinstance(names, Iterable) or isinstance(names, str | set):  # A set has no order.
         return ()
     return tuple(unicodedata.normalize("NFC", str(name)) for name in names)
 
 
-def _contradict(labels: Labels, paths: list[str], names: tuple[str, ...], dataset: Any) -> bool:
+def _are_names_contradicted(
+    labels: Labels, paths: list[str], names: tuple[str, ...], dataset: Any
+) -> bool:
     """Whether the items' labels are something other than positions in the listed names."""
-    whole, listed, known = _whole(dataset), _listed_labels(dataset), set(names)
+    whole, listed, known = _without_subsets(dataset), _listed_labels(dataset), set(names)
     if labels.max() >= len(names):
         return True
     numbers = getattr(whole, "class_to_idx", None)
@@ -271,7 +275,7 @@ def _contradict(labels: Labels, paths: list[str], names: tuple[str, ...], datase
     return not np.array_equal(listed, labels)
 
 
-def _made_distinct(names: tuple[str, ...]) -> tuple[str, ...]:
+def _with_distinct_names(names: tuple[str, ...]) -> tuple[str, ...]:
     """Add its class number to a name that is listed twice, as ImageNet's "crane" is."""
     counts = Counter(names)
     return tuple(name if counts[name] == 1 else f"{name} ({n})" for n, name in enumerate(names))

@@ -15,25 +15,25 @@ from PIL import Image, ImageChops
 from qnet.data.split import Split
 from qnet.errors import DataError
 from qnet.images import ImageLike, Preprocess
-from qnet.images.decoding import decode, is_8_bit_grey, naming, read
+from qnet.images.decoding import flatten, is_8_bit_grey, naming, read
 from qnet.images.depth import Extremes
 from qnet.images.preprocess import MAX_SIDE, Size
 from qnet.machine import usable_cores
 
 T = TypeVar("T")
 
-_FIRST_LOOK, _MOST_CLASSES, _MOST_FILES = 64, 1024, 20_000  # numbers of images that are opened
+_FIRST_SAMPLE, _MOST_CLASSES, _MOST_FILES = 64, 1024, 20_000  # numbers of images that are opened
 _MOST_MEASURED, _MEASURED_VALUES = 2048, 2**24  # for the mean and the deviation
 _PHOTO_RESIZE, _PHOTO_CROP = 256, 224
-_GLANCE = 32  # the least side at which a JPEG is searched for colour
+_COLOUR_SIDE = 32  # the least side at which a JPEG is searched for colour
 _ALIKE_SHARE, _ALIKE_RATIO = 0.9, 1.1  # So many images, so near in aspect ratio, have one shape.
 _STRIP_RATIO = 2  # The centre square of such images is no more than half of them.
 _PHOTO_RATIO = 1.5  # Pretrained weights have seen photos of up to this ratio, cropped.
 
 
 @dataclass(frozen=True)
-class _Look:
-    """What an image, or a stack of images, is like."""
+class _Traits:
+    """The size, colour and depth of an image, or of a stack of images."""
 
     size: tuple[int, int]  # the height and width; a large JPEG's are scaled down
     is_colour: bool
@@ -42,7 +42,7 @@ class _Look:
 
 @dataclass(frozen=True)
 class _Survey:
-    """What a set is like."""
+    """The sizes, colour and depth of a whole set."""
 
     sizes: NDArray[np.int64]  # a height and a width for each image of a sample
     is_colour: bool
@@ -51,16 +51,16 @@ class _Survey:
     @classmethod
     def of(cls, split: Split) -> "_Survey":
         """Open a few images, and many more only if those leave the colour or the range open."""
-        sample = _each(split.sample(_FIRST_LOOK, _MOST_CLASSES), _look)
-        looks = [look for look in sample if not isinstance(look, str)]
-        if not looks:
+        sample = _measure_each(split.sample(_FIRST_SAMPLE, _MOST_CLASSES), _traits)
+        traits = [each for each in sample if not isinstance(each, str)]
+        if not traits:
             raise DataError(f"none of the sampled images can be read. For one: {sample[0]}")
-        sizes = np.array([look.size for look in looks])
-        if any(look.extremes for look in looks) or not any(look.is_colour for look in looks):
-            looks += _look_further(split)
-        deep = [look.extremes for look in looks if look.extremes]
+        sizes = np.array([each.size for each in traits])
+        if any(each.extremes for each in traits) or not any(each.is_colour for each in traits):
+            traits += _traits_of_all(split)
+        deep = [each.extremes for each in traits if each.extremes]
         extremes = reduce(operator.or_, deep) if deep else None
-        return cls(sizes, any(look.is_colour for look in looks), extremes)
+        return cls(sizes, any(each.is_colour for each in traits), extremes)
 
     @property
     def usual_size(self) -> tuple[int, int]:
@@ -101,8 +101,8 @@ def with_pixel_range(preprocess: Preprocess, split: Split) -> Preprocess:
     """Give a model of 8-bit images one range for all the deeper images that it is to score."""
     if preprocess.pixel_range is not None or preprocess.top_byte:
         return preprocess
-    looks = _each(split.sample(_FIRST_LOOK, _FIRST_LOOK), _look)
-    if not any(isinstance(look, _Look) and look.extremes for look in looks):
+    traits = _measure_each(split.sample(_FIRST_SAMPLE, _FIRST_SAMPLE), _traits)
+    if not any(isinstance(each, _Traits) and each.extremes for each in traits):
         return preprocess
     extremes = _Survey.of(split).extremes
     return replace(preprocess, pixel_range=extremes.usual_range() if extremes else None)
@@ -120,12 +120,12 @@ def _from_scratch(split: Split, survey: _Survey) -> Preprocess:
         pixel_range=survey.extremes.best_range() if survey.extremes else None,
     )
     count = _MEASURED_VALUES // (channels * math.prod(survey.usual_size))
-    mean, std = _statistics(split.spread(min(max(count, _FIRST_LOOK), _MOST_MEASURED)), unscaled)
+    mean, std = _statistics(split.spread(min(max(count, _FIRST_SAMPLE), _MOST_MEASURED)), unscaled)
     return replace(unscaled, mean=mean, std=std)
 
 
 def _adapted(start: Preprocess, survey: _Survey) -> Preprocess:
-    """The pixel range belongs to the data, so another set's is kept only if it suits this one."""
+    """Return pretrained weights' preprocessing, with a pixel range that suits the new data."""
     extremes = survey.extremes
     if extremes is None or (start.pixel_range and extremes.suits(start.pixel_range)):
         return start
@@ -156,24 +156,26 @@ def _statistics(split: Split, preprocess: Preprocess) -> tuple[Any, Any]:
         picture = preprocess.decode(image, _PHOTO_RESIZE)
         return np.reshape(picture.histogram(), (-1, 256)) / math.prod(picture.size)
 
-    sample = _each(split, shares)
+    sample = _measure_each(split, shares)
     if not (histograms := [each for each in sample if not isinstance(each, str)]):
         raise DataError(f"none of the sampled images can be read. For one: {sample[0]}")
     histogram, levels = np.mean(histograms, axis=0), np.arange(256)
     mean = histogram @ levels
     std = np.sqrt((histogram * (levels - mean[:, None]) ** 2).sum(axis=1)).round(2).clip(min=1)
-    return mean.round(2 if std.max() > 1 else 0), std  # Fractions alone look like the 0-1 scale.
+    return mean.round(2 if std.max() > 1 else 0), std  # Fractions alone each like the 0-1 scale.
 
 
-def _look_further(split: Split) -> list[_Look]:
+def _traits_of_all(split: Split) -> list[_Traits]:
     if isinstance(split.images, np.ndarray) and split.images.ndim == 4:
-        return [_look_at_stack(stack) for stack in split.stacks()]
+        return [_traits_of_stack(stack) for stack in split.stacks()]
     chosen = split if len(split) <= _MOST_FILES else split.sample(_MOST_FILES // 2, _MOST_FILES)
-    looks = _each(chosen, lambda image: None if is_8_bit_grey(image) else _look(image, _GLANCE))
-    return [look for look in looks if isinstance(look, _Look)]
+    traits = _measure_each(
+        chosen, lambda image: None if is_8_bit_grey(image) else _traits(image, _COLOUR_SIDE)
+    )
+    return [each for each in traits if isinstance(each, _Traits)]
 
 
-def _each(split: Split, measure: Callable[[Any], T]) -> list[T | str]:
+def _measure_each(split: Split, measure: Callable[[Any], T]) -> list[T | str]:
     """Measure every image, or say what is wrong with it. Training rejects those later."""
     attempt = partial(split.attempt, measure)
     if isinstance(split.images, np.ndarray):
@@ -182,22 +184,22 @@ def _each(split: Split, measure: Callable[[Any], T]) -> list[T | str]:
         return list(threads.map(attempt, range(len(split))))
 
 
-def _look(image: ImageLike, least_side: int = _PHOTO_RESIZE) -> _Look:
+def _traits(image: ImageLike, least_side: int = _PHOTO_RESIZE) -> _Traits:
     pixels = read(image, least_side)
     if isinstance(pixels, np.ndarray):
         with naming(image):
-            return _look_at_stack(pixels[None])
-    return _Look((pixels.height, pixels.width), _is_colour(pixels), None)
+            return _traits_of_stack(pixels[None])
+    return _Traits((pixels.height, pixels.width), _is_colour(pixels), None)
 
 
-def _look_at_stack(images: NDArray[Any]) -> _Look:
+def _traits_of_stack(images: NDArray[Any]) -> _Traits:
     is_colour = bool((images[..., 1:3] != images[..., :1]).any())
     extremes = None if images.dtype == np.uint8 else Extremes.of(images)
-    return _Look((images.shape[1], images.shape[2]), is_colour, extremes)
+    return _Traits((images.shape[1], images.shape[2]), is_colour, extremes)
 
 
 def _is_colour(picture: Image.Image) -> bool:
     if is_8_bit_grey(picture):
         return False
-    red, *others = (picture if picture.mode == "RGB" else decode(picture, "RGB")).split()
+    red, *others = flatten(picture, "RGB").split()
     return any(ImageChops.difference(red, other).getbbox() for other in others)

@@ -23,6 +23,10 @@ _REMEDY = (
 T = TypeVar("T")
 
 
+class DamagedImageError(DataError):
+    """An image of a split cannot be read, and such images are not skipped."""
+
+
 @dataclass(frozen=True)
 class Stored:
     """Images that `load` fetches by key. It indexes like an array, and pickles for workers."""
@@ -85,7 +89,7 @@ class Split:
     def reject(self, problem: str) -> None:
         """Raise an error for an image that cannot be read, or note it if those are skipped."""
         if self.skipped is None:
-            raise DataError(f"{problem}\n{_REMEDY}")
+            raise DamagedImageError(f"{problem}\n{_REMEDY}")
         self.skipped.note(problem)
 
     def loaded(self, preprocess: Preprocess | None) -> "Split":

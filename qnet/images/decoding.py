@@ -62,7 +62,7 @@ def decode(
             picture = _upright(picture, image, least_side)
             if picture.mode.startswith("I"):
                 picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype("u1"))
-            return _opaque(picture, mode)
+            return flatten(picture, mode)
     pixels = read(image, least_side)
     with naming(image):
         if isinstance(pixels, np.ndarray):
@@ -70,7 +70,7 @@ def decode(
                 stack = pixels[None]
                 pixels = (to_top_byte(stack) if top_byte else to_8_bits(stack, pixel_range))[0]
             pixels = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-        return _opaque(pixels, mode)
+        return flatten(pixels, mode)
 
 
 def read(image: ImageLike, least_side: int | None = None) -> Image.Image | NDArray[Any]:
@@ -157,7 +157,8 @@ def _upright(picture: Image.Image, source: ImageLike, least_side: int | None) ->
     return picture
 
 
-def _opaque(picture: Image.Image, mode: str) -> Image.Image:
+def flatten(picture: Image.Image, mode: str) -> Image.Image:
+    """Return the picture in `mode`, on a white background."""
     if picture.has_transparency_data:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))

@@ -78,7 +78,7 @@ class Extremes:
         return is_inside and high - low >= _LEAST_SHARE * (white - black)
 
     def _ends(self) -> PixelRange:
-        """Stray pixels count, unless they would leave too few levels for all the others."""
+        """Return the lowest and highest values, without stray pixels if those crowd the others."""
         if 0 < self.bulk_high - self.bulk_low < _LEAST_SHARE * (self.high - self.low):
             is_lossless = self.is_whole and 0 <= self.low <= self.high <= 255
             return (self.low, self.high) if is_lossless else (self.bulk_low, self.bulk_high)

@@ -76,12 +76,16 @@ class Preprocess:
             raise ArgumentError("std must be positive")
         values = self.mean + self.std
         is_small = all(0 <= value <= 1 for value in values) and any(value % 1 for value in values)
-        if is_small and not self.top_byte:  # Format 1 allowed such values.
+        if self.top_byte:  # Format 1 allowed any values.
+            return
+        if is_small:
             mean, std = (tuple(round(255 * v, 3) for v in each) for each in (self.mean, self.std))
             raise ArgumentError(
                 "mean and std are on the 0-255 scale, but these are on the 0-1 scale. Multiply "
                 f"them by 255: mean={mean}, std={std}"
             )
+        if max(self.std) < 1:
+            raise ArgumentError(f"std is on the 0-255 scale, so multiply {self.std} by 255")
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -132,6 +136,11 @@ class Preprocess:
             return True
         if array.shape[2] in ARRAY_CHANNELS:
             return False
+        if self.mode == "RGB" and len(array) == 4:
+            raise DataError(
+                f"an array of {array.shape} may be one image with alpha, or four grey ones. Pass "
+                "a list of the image or images"
+            )
         return self.mode == "L" or len(array) != 3
 
     def normalise(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:

@@ -19,6 +19,7 @@ from qnet.config import Config, ConfigSource, dump_config, load_config
 from qnet.convert import Report, export
 from qnet.convert.agreement import Answered, LabelledData
 from qnet.data.division import AnotherRunError
+from qnet.data.split import DamagedImageError
 from qnet.errors import ConversionError, DataError, QNetError, TrainingError, first_line
 from qnet.files import replacing, write_bytes
 from qnet.gpu.faults import explaining_faults
@@ -181,9 +182,7 @@ def _advice_on_damage(folder: RunFolder | None, ranks: Ranks) -> Iterator[None]:
     """Add to the message about a damaged image how to go on, and note it in the run's folder."""
     try:
         yield
-    except DataError as error:
-        if "data.skip_corrupt" not in str(error):
-            raise
+    except DamagedImageError as error:
         if folder is None:
             advice = "Then start the run again: nothing has been trained yet"
         else:
@@ -261,9 +260,9 @@ def _verdict(trainer: Trainer) -> str:
     standard_error = math.sqrt(baseline * (100 - baseline) / total)
     if top1 > baseline and (top1 == 100 or top1 > baseline + 2 * standard_error):
         return ""
+    margin = ", but for chance" if top1 > baseline else ""
     return (
-        f"The model is no better than the most common class{', but for chance' * (top1 > baseline)}"
-        f": it scores {top1:.2f}% on {total:,} images, and always answering "
-        f"{plain(task.classes[counts.argmax()])} scores {baseline:.2f}%. Check the labels and the "
-        "line about the data, or train for longer"
+        f"The model is no better than the most common class{margin}: it scores {top1:.2f}% on "
+        f"{total:,} images, and always answering {plain(task.classes[counts.argmax()])} scores "
+        f"{baseline:.2f}%. Check the labels and the line about the data, or train for longer"
     )

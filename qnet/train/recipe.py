@@ -42,8 +42,9 @@ from qnet.train.settings import (
     unused_data_keys,
     without,
 )
+from qnet.train.sources import History
 from qnet.train.state import Progress
-from qnet.train.task import History, load_task
+from qnet.train.task import load_task
 
 
 class Recipe:

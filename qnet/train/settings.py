@@ -29,7 +29,7 @@ _FREE_TO_CHANGE = (
 
 
 def chosen_model_keys(config: Config, stage: str, resumed: Checkpoint | None) -> set[str]:
-    """Return the keys of `model` that the user set. A run of format 1 lists them all, so none."""
+    """Return the keys of `model` that the user set. A run of format 1 does not show which."""
     if resumed is not None and resumed.first_version == 1:
         return set()
     own: Any = (config.stages.get(stage) or {}).get("model") or {}

@@ -1,31 +1,26 @@
 """What a run learns from and is judged on."""
 
+import math
 import operator
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from qnet.checkpoint import Checkpoint
 from qnet.config import DataConfig
-from qnet.data import Dataset, Skipped, Split, open_dataset
+from qnet.data import Split
 from qnet.data.batches import fits_in_memory, is_streamed
-from qnet.data.dataset import WHOLE
-from qnet.data.division import NO_DIGESTS, Division, divide, find_again, other_data
-from qnet.data.fingerprints import Fingerprints
-from qnet.data.objects import UserData, is_model_input, read_user_data
-from qnet.data.readers import synthetic
+from qnet.data.division import NO_DIGESTS, AnotherRunError, Division, divide, find_again, other_data
+from qnet.data.objects import is_model_input
 from qnet.data.sampling import choose_preprocess
-from qnet.data.split import Labels
 from qnet.errors import ConfigError, DataError, FileError, QNetError
 from qnet.files import expanded
 from qnet.images import Preprocess
 from qnet.text import listing, plain
-
-Once = Callable[[Callable[[], Any]], Any]  # does a piece of work for all the ranks
+from qnet.train.sources import History, Once, Sources, open_sources
 
 
 @dataclass(frozen=True)
@@ -74,41 +69,6 @@ class Task:
         return ". ".join([counts, *map(plain, self.choices), inputs])
 
 
-@dataclass(frozen=True)
-class History:
-    """Where a run's weights come from, if they are not new.
-
-    Attributes:
-        preprocess: The preprocessing that they were trained with.
-        checkpoint: The checkpoint that holds them, if they are qnet's.
-        is_resumed: Whether that is the run's own checkpoint.
-        has_met_damage: Whether a damaged image has stopped the run.
-    """
-
-    preprocess: Preprocess | None = None
-    checkpoint: Checkpoint | None = None
-    is_resumed: bool = False
-    has_met_damage: bool = False
-
-
-@dataclass(frozen=True)
-class _Sources:
-    """The training source and any separate validation set, before anything is held out."""
-
-    classes: tuple[str, ...]
-    train: Split
-    separate: Split | None
-    images: Fingerprints  # of both
-    evaluation_name: str
-    choices: tuple[str, ...]
-
-    def at(self, positions: Labels) -> Split:
-        split = self.train
-        if self.separate is not None and positions[0] >= len(split):
-            split, positions = self.separate, positions - len(split)
-        return split if np.array_equal(positions, np.arange(len(split))) else split[positions]
-
-
 def load_task(
     config: DataConfig,
     history: History | None = None,
@@ -126,10 +86,14 @@ def load_task(
         once: Runs the fingerprinting of files, so that one rank can do it for all.
     """
     history = history or History()
-    sources = _open(config, history, train_data, val_data, once)
+    sources = open_sources(config, history, train_data, val_data, once)
     resumed = history.checkpoint if history.is_resumed else None
     if resumed is None:
-        recorded = division = _divide_anew(sources, config, history.checkpoint, once)
+        before = history.checkpoint and once(partial(division_of, history.checkpoint))
+        earlier = NO_DIGESTS if before is None else before.trained_on
+        recorded = division = divide(sources.images, len(sources.train), config, earlier)
+        if config.val_path is not None and val_data is None:
+            _check_val_path(division)
         changed = 0
     else:
         recorded = _recorded_division(resumed, sources, config, once)
@@ -139,22 +103,28 @@ def load_task(
     train, evaluation = sources.at(division.train), sources.at(division.evaluation)
     name = sources.evaluation_name if division.is_held_out else "seen"
     task = Task(
-        *(sources.classes, None, (), train, evaluation, name),
+        classes=sources.classes,
+        preprocess=None,
+        input_shape=(),
+        train=train,
+        evaluation=evaluation,
+        evaluation_name=name,
         is_streamed=True,
         is_user_dataset=train_data is not None,
         division=recorded.also_trained_on(division.trained_on),
         choices=(*sources.choices, *_remarks(division, changed, name)),
     )
-    first, other = _a_sample(train), _a_sample(evaluation)
-    is_ready = train_data is not None and is_model_input(first)
-    is_own = val_data is not None or (train_data is not None and sources.separate is None)
-    if (is_own and is_model_input(other)) != is_ready:
-        raise DataError("the training and validation data must both be images, or both floats")
-    task = (
-        _of_tensors(task, config, first.shape, other.shape)
-        if is_ready
-        else _of_images(task, config, history)
+    first, other = _first_readable(train), _first_readable(evaluation)
+    are_floats = train_data is not None and is_model_input(first)
+    is_users_evaluation = val_data is not None or (
+        train_data is not None and sources.separate is None
     )
+    if (is_users_evaluation and is_model_input(other)) != are_floats:
+        raise DataError("the training and validation data must both be images, or both floats")
+    if are_floats:
+        task = _of_tensors(task, config, first.shape, other.shape)
+    else:
+        task = _of_images(task, config, history)
     if resumed is not None:
         _check_same_inputs(resumed, task)
     return task
@@ -165,125 +135,28 @@ def division_of(checkpoint: Checkpoint) -> Division | None:
     config = checkpoint.config.data
     if checkpoint.division is not None or not (config.path and expanded(config.path).exists()):
         return checkpoint.division
+    history = History(checkpoint.preprocess, checkpoint, is_resumed=True)
     try:
-        return _as_in_format_1(
-            _open(config, History(checkpoint.preprocess, checkpoint, True)), config
-        )
+        return _as_in_format_1(open_sources(config, history), config)
     except QNetError:
         return None
 
 
-def _open(
-    config: DataConfig,
-    history: History,
-    train_data: Any = None,
-    val_data: Any = None,
-    once: Once = operator.call,
-) -> _Sources:
-    skipped = Skipped() if config.skip_corrupt else None
-    own = None if train_data is None else read_user_data(train_data, "train_data")
-    if own is None:
-        dataset = _read(config, history)
-        classes = _classes(dataset.classes, config)
-        if (source := next((n for n in ("train", WHOLE) if n in dataset.splits), None)) is None:
-            raise DataError(f"{config.path} holds no training images")
-        train = dataset.split_for(classes, source, skipped)
-    else:
-        dataset = Dataset(own.classes or tuple(map(str, range(1 + own.split.labels.max()))), {})
-        classes = _classes(dataset.classes, config)
-        train = _labelled(own, classes, skipped)
-    choices = [f"Read as: {dataset.description}"] if dataset.description else []
-
-    validation, name, separate = None, "val", None
-    if val_data is not None:
-        validation = read_user_data(val_data, "val_data")
-        if own is not None and not own.classes and not isinstance(config.classes, list):
-            validation = replace(validation, classes=())  # Its names have nothing to match.
-        separate, how = _labelled(validation, classes, skipped), "val_data"
-    elif config.val_path is not None:
-        other = open_dataset(config.val_path)
-        part = "val" if "val" in other.splits else other.evaluation_name
-        separate, name = other.split_for(classes, part, skipped), part if part == "test" else "val"
-        how = config.val_path + (f" ({other.description})" if other.description else "")
-    elif config.holdout:
-        how = f"{config.holdout:,} held out of training"
-    elif official := [part for part in ("val", "test") if part in dataset.splits]:
-        name = official[0]
-        separate, how = dataset.split_for(classes, name, skipped), "the set's own"
-    else:
-        how = f"{100 * config.val_fraction:g}% of each class, by seed {config.split_seed}"
-
-    parts = [
-        replace(user.fingerprints, labels=split.labels)
-        if user
-        else once(partial(Fingerprints.of, split))
-        for split, user in ((train, own), (separate, validation))
-        if split is not None
-    ]
-    images = reduce(operator.add, parts)
-    return _Sources(classes, train, separate, images, name, (*choices, f"Split: {how}"))
-
-
-def _read(config: DataConfig, history: History) -> Dataset:
-    if config.path != "synthetic":
-        dataset = open_dataset(str(config.path), config.format)
-        if dataset.ambiguity and not (config.format or config.classes or history.is_resumed):
-            raise DataError(dataset.ambiguity)
-        return dataset
-    inherited = history.preprocess
-    classes = len(config.classes) if isinstance(config.classes, list) else config.classes
-    options: dict[str, Any] = {
-        "size": config.size or (inherited and inherited.shape[1:]),
-        "classes": classes,
-    }
-    return synthetic.read(**{name: value for name, value in options.items() if value})
-
-
-def _labelled(data: UserData, classes: tuple[str, ...], skipped: Skipped | None) -> Split:
-    """A user's class numbers are positions in `classes`, unless they come with names to match."""
-    if data.classes:
-        return Dataset(data.classes, {WHOLE: data.split}).split_for(classes, WHOLE, skipped)
-    if (largest := data.split.labels.max()) >= len(classes):
+def _check_val_path(division: Division) -> None:
+    """Refuse a set of nothing but training images, unless those repeat anyway, as a toy's do."""
+    distinct = len(np.unique(division.images.pixels[division.train]))
+    if not division.is_held_out and 2 * distinct >= len(division.train):
+        others = ", or images that model.init was trained on" if len(division.earlier) else ""
         raise DataError(
-            f"the data has the class number {largest}, but only {len(classes)} classes. "
-            "Set data.classes"
+            f"all {len(division.evaluation):,} images of data.val_path are training images or "
+            f"copies of them{others}. Give other ones, or remove the key to let qnet hold some out"
         )
-    return replace(data.split, skipped=skipped)
-
-
-def _classes(found: tuple[str, ...], config: DataConfig) -> tuple[str, ...]:
-    given = config.classes
-    if isinstance(given, int):
-        return found if given == len(found) else tuple(map(str, range(given)))
-    if given and len(set(given)) < len(given):
-        raise ConfigError("data.classes has a name twice")
-    if len(classes := tuple(given or found)) < 2:
-        raise DataError(
-            f"the data has only the class {classes[0]!r}, and needs at least two. If that folder "
-            "holds the classes, add it to data.path"
-        )
-    return classes
-
-
-def _divide_anew(
-    sources: _Sources, config: DataConfig, start: Checkpoint | None, once: Once
-) -> Division:
-    before = None if start is None else once(partial(division_of, start))
-    earlier = NO_DIGESTS if before is None else before.trained_on
-    division = divide(sources.images, len(sources.train), config, earlier)
-    if sources.separate is not None and not division.is_held_out:
-        others = ", or images that model.init was trained on" if len(earlier) else ""
-        raise DataError(
-            f"all {len(sources.separate):,} {sources.evaluation_name} images are training images "
-            f"or copies of them{others}. Give other ones, or let qnet hold some out: without "
-            "data.val_path and val_data, set data.holdout"
-        )
-    return division
 
 
 def _recorded_division(
-    resumed: Checkpoint, sources: _Sources, config: DataConfig, once: Once
+    resumed: Checkpoint, sources: Sources, config: DataConfig, once: Once
 ) -> Division:
+    """Return the division with which a run began. Format 1's comes from where its data then was."""
     if resumed.classes != sources.classes:
         raise other_data(f"the classes were {listing(resumed.classes, 5)}")
     then = resumed.config.data
@@ -292,17 +165,26 @@ def _recorded_division(
     return found or _as_in_format_1(sources, config)
 
 
-def _as_in_format_1(sources: _Sources, config: DataConfig) -> Division:
+def _as_in_format_1(sources: Sources, config: DataConfig) -> Division:
     return divide(sources.images, len(sources.train), config, keep_copies_together=False)
 
 
 def _check_same_inputs(resumed: Checkpoint, task: Task) -> None:
     if resumed.input_shape != task.input_shape:
         raise other_data(f"the inputs were {resumed.input_shape} and are {task.input_shape}")
-    if resumed.division is None and (count := resumed.training["images"]) != len(task.train):
+    if resumed.division is not None:
+        return
+    if (count := resumed.training["images"]) != len(task.train):
         raise other_data(
             f"the run had {count:,} training images and has {len(task.train):,}. It began in an "
             "older qnet, so a damaged image must stay (data.skip_corrupt=true passes over it)"
+        )
+    # With only a test split, the best checkpoint's merit is the negative of its loss.
+    was_tested = -math.inf < resumed.training["progress"]["best_merit"] < 0
+    if was_tested and task.evaluation_name == "val":
+        raise AnotherRunError(
+            "cannot resume on another split: the run was evaluated on a test split. Name that "
+            "with data.val_path"
         )
 
 
@@ -315,7 +197,7 @@ def _remarks(division: Division, changed: int, evaluation_name: str) -> list[str
     return [remark for remark, applies in remarks.items() if applies]
 
 
-def _a_sample(split: Split) -> Any:
+def _first_readable(split: Split) -> Any:
     """Return the first sample that can be read."""
     for index in range(len(split)):
         with suppress(DataError, FileError):

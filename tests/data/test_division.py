@@ -67,7 +67,7 @@ def test_a_few_copies_leave_an_official_split_and_nothing_but_copies_is_refused(
     assert "Left out of evaluation: 1 " in str(found)
     shutil.copytree("photos/train", "elsewhere")
     for path in ("photos/train", "elsewhere"):
-        with pytest.raises(DataError, match="all 12 val images are training images or copies"):
+        with pytest.raises(DataError, match=r"all 12 images of data\.val_path are training images"):
             task(val_path=path)
 
 
@@ -77,13 +77,17 @@ def test_arrays_and_files_of_the_same_grey_pictures_are_copies():
     for number, image in enumerate(images):
         Path(f"val/{number % 2}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).convert("RGBA").save(f"val/{number % 2}/{number}.png")
-    with pytest.raises(DataError, match="all 6 val images"):
+    with pytest.raises(DataError, match=r"all 6 images of data\.val_path"):
         task(path="set.npz", val_path="val")
 
 
 def test_a_set_of_nothing_but_copies_trains_without_claiming_to_hold_any_out():
     np.savez("set.npz", images=np.eye(2, dtype=np.uint8)[[0, 1] * 5, None], labels=[0, 1] * 5)
     assert task(path="set.npz").evaluation_name == "seen"
+    assert task(path="set.npz", val_path="set.npz").evaluation_name == "seen"
+    write_photos(Path("photos/train"), count=2)
+    shutil.copytree("photos/train", "photos/val")
+    assert task().evaluation_name == "seen"
 
 
 @pytest.mark.usefixtures("any_size")

@@ -94,6 +94,12 @@ def test_a_layout_with_two_readings_gives_both(folders, message):
     assert message in opened(folders).ambiguity
 
 
+@pytest.mark.parametrize("inner", [("2023", "2024-05-01"), ("batch1", "batch_2")])
+def test_dates_and_numbered_parts_inside_every_class_are_no_classes(inner):
+    dataset = opened(" ".join(f"{name}/{part}" for name in ("cat", "dog") for part in inner))
+    assert (dataset.classes, dataset.ambiguity) == (("cat", "dog"), "")
+
+
 def test_a_table_beside_the_folders_must_agree_with_them():
     create("set/one/a.jpg", "set/one/b.jpg", "set/two/c.jpg")
     for table, is_ambiguous in [

@@ -55,6 +55,7 @@ def test_class_names(archive, key):
         ({"images": IMAGES, "y": LABELS}, "x and images could each be the images"),
         ({"y": LABELS, "classes": NAMES, "label_names": NAMES[::-1]}, "classes and .*label_names"),
         ({"x": np.where(IMAGES, IMAGES, np.nan), "y": LABELS}, "x must hold pixels"),
+        ({"y": LABELS + 1, "label_names": NAMES}, "label_names holds .* counted from 0"),
         ({"label_names": NAMES}, "holds x, label_names. Expected"),
     ],
 )

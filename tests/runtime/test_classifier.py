@@ -34,6 +34,8 @@ def test_channels_may_come_first(tmp_path):
     assert model.predict(planar[0]) == model.predict(PIXELS[0])
     assert model.predict(planar) == model.predict(list(planar)) == model.predict(PIXELS)
     assert np.array_equal(model.preprocess(planar[0]), model.preprocess(PIXELS[:1]))
+    with pytest.raises(qnet.QNetError, match="one image with alpha, or four grey ones"):
+        model.predict(planar[0, [0, 1, 2, 2]])
 
 
 @pytest.mark.parametrize("count", range(1, 6))

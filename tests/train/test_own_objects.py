@@ -1,5 +1,7 @@
 """`qnet.fit` with a user's module and datasets."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,7 @@ import qnet
 from qnet.checkpoint import Checkpoint
 from qnet.config import DataConfig
 from qnet.data.objects import read_user_data
-from qnet.errors import ConfigError, ConversionError, DataError, FormatError
+from qnet.errors import ConfigError, ConversionError, FormatError
 from qnet.nn import QConv2d
 from qnet.train.task import load_task
 from tests.helpers import photo, write_photos
@@ -125,8 +127,8 @@ def test_a_name_that_is_listed_twice_stays_two_classes():
 
 def test_training_items_are_known_in_val_data_behind_any_transform(tmp_path):
     root = write_photos(tmp_path / "photos", count=4)
-    with pytest.raises(DataError, match="all 12 val images are training images"):
-        task_of(Folder(root, noisy), Folder(root, lambda image: noisy(image) / 2))
+    task = task_of(Folder(root, noisy), Folder(root, lambda image: noisy(image) / 2))
+    assert task.evaluation_name == "seen"
 
     class Random(TensorDataset):
         def __getitem__(self, index):
@@ -142,6 +144,14 @@ def test_rows_of_a_few_values_repeat_without_being_copies():
     x = torch.randint(2, (100, 3)).float()
     task = task_of((x[:80], x[:80, 0].long()), (x[80:], x[80:, 0].long()))
     assert (len(task.evaluation), task.evaluation_name) == (20, "val")
+
+
+@pytest.mark.parametrize("rows", [torch.eye(3).repeat(4, 1), torch.arange(36.0).view(12, 3)])
+def test_a_toy_set_may_be_its_own_validation_data(rows):
+    data = TensorDataset(rows, torch.arange(12) % 3)
+    result = qnet.fit({"train": {"epochs": 1}}, nn.Linear(3, 3), data, data)
+    assert result.report.accuracy.count == 12
+    assert result.metrics["split"] == ("val" if rows.max() == 1 else "seen")
 
 
 @pytest.mark.parametrize(
@@ -187,9 +197,18 @@ class Permuting(nn.Module):
         return self.out(F.conv2d(x, self.weight, stride=2).mean((2, 3)))
 
 
-def test_a_users_narrow_strided_convolutions_never_reach_onednn():
+def transposing():
+    layers = nn.ConvTranspose2d(1, 32, 1), nn.ConvTranspose2d(32, 4, 1, 2)
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2))
+
+
+@pytest.mark.filterwarnings("ignore:the model will train, but cannot be packed")
+@pytest.mark.parametrize(
+    ("build", "expected"), [(Permuting, [False, False]), (transposing, [False, True])]
+)
+def test_a_users_narrow_strided_convolutions_never_reach_onednn(build, expected):
     """Its kernel for them corrupts the heap."""
-    model, is_enabled = Permuting(), []
+    model, is_enabled = build(), []
 
     class Spy(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -198,9 +217,9 @@ def test_a_users_narrow_strided_convolutions_never_reach_onednn():
             return op(*args, **kwargs or {})
 
     data = torch.randn(20, 1, 32, 32), torch.arange(20) % 2
-    with Spy():
+    with Spy(), suppress(ConversionError):  # A transposed convolution cannot be packed.
         qnet.fit(CONFIG, model, data, overrides="train.epochs=1")
-    assert is_enabled == [False] * 4
+    assert is_enabled == expected * 2
     assert torch.backends.mkldnn.enabled
 
 

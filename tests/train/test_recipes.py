@@ -20,7 +20,8 @@ from qnet.nn import QLinear
 from qnet.train.distillation import Teacher
 from qnet.train.flips import FlipCounter
 from qnet.train.pretrained import Source, adopt, open_source
-from qnet.train.task import History, load_task
+from qnet.train.sources import History
+from qnet.train.task import load_task
 from tests.helpers import SHALLOW, run_python, scrambled, start_qnet, write_cifar
 
 DIGITS = tuple("0123456789")

@@ -105,7 +105,7 @@ def _is_data(row: Row, body: list[Row], path_at: int) -> bool:
 
 
 def _separator(text: str, file: Path) -> str | None:
-    """The one that sets a path apart in the most of the first rows."""
+    """Return the separator that sets a path apart in the most of the first rows."""
     counts = dict.fromkeys(_SEPARATORS, 0)
     for separator in _SEPARATORS:
         if separator == " " and any(counts.values()):

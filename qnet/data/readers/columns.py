@@ -54,7 +54,7 @@ class Columns:
 
 
 def choose_columns(sheet: Sheet, locate: Callable[[str], str | None]) -> Columns:
-    """By their headings, or else by what all their rows hold.
+    """Choose the columns by their headings, or else by what their rows hold.
 
     Args:
         sheet: The table.
@@ -80,7 +80,7 @@ def _key(heading: str) -> str:
 
 
 def _published_headings(sheet: Sheet) -> list[str]:
-    """For files that have none, but whose layout is known by their name."""
+    """Return the headings of a file that has none, if its name shows its layout."""
     width = len(sheet.rows[0].cells)
     if (sheet.file.name, width) == ("val_annotations.txt", 6):  # Tiny ImageNet
         return ["file", "class", "xmin", "ymin", "xmax", "ymax"]

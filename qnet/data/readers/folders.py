@@ -19,6 +19,7 @@ from qnet.text import listing
 DESCRIPTION = "a folder with a folder of images for each class"
 _UNLABELLED = re.compile(r"unlabel|unsup|pred(ict|s?$)|inference|samples?$|^extra$", re.IGNORECASE)
 _PART = re.compile(r"(images|part|batch|fold|chunk|shard)[-_ ]?\d+$", re.IGNORECASE)
+_DATE = re.compile(r"(19|20)\d\d([-_.]?\d\d){0,2}")
 
 
 def detect(path: Path) -> bool:
@@ -29,16 +30,16 @@ def read(path: Path) -> Dataset:
     folders, ambiguity = subfolders(path), ""
     if splits := _split_folders(folders):
         files, description = _read_splits(splits)
-    elif _hold_splits(folders):
+    elif _have_splits_inside(folders):
         files, description = _read_inner_splits(folders)
     else:
         _refuse_flat_splits(path)
         files, description = {WHOLE: _read_classes(path, WHOLE)}, "a folder for each class"
-        ambiguity = _other_reading(folders)
+        ambiguity = _ambiguity_of_folders(folders)
     if unused := _unused(path, splits):
         description += f"; not used: {listing(unused, 3)}"
     dataset = as_dataset(files, description)
-    if ambiguity := _other_labels(path, dataset) or ambiguity:
+    if ambiguity := _ambiguity_of_tables(path, dataset) or ambiguity:
         ambiguity = (
             f"cannot tell what the classes of {path} are. {ambiguity}. If they are "
             f"{listing(dataset.classes, 5)}, set data.format=folders"
@@ -47,8 +48,8 @@ def read(path: Path) -> Dataset:
 
 
 def _split_folders(folders: list[Path]) -> dict[str, Path]:
-    """Those that are splits with labels. None are, if the folders are classes."""
-    labelled = [f for f in folders if split_in(f.name) and (_inside(f) or _table_in(f))]
+    """Return the folder of each labelled split, or none if the folders are classes."""
+    labelled = [f for f in folders if split_in(f.name) and (_folder_names(f) or _table_in(f))]
     if not labelled:
         return {}
     first = min(labelled, key=lambda f: (split_in(f.name) != "train", not is_split_name(f.name)))
@@ -56,9 +57,8 @@ def _split_folders(folders: list[Path]) -> dict[str, Path]:
     if any(f.name.lower().startswith("test") for f in splits):
         splits = [f for f in splits if not f.name.lower().startswith("eval")]
     found = {str(split_in(f.name)): _unwrapped(f) for f in splits}
-    if _are_classes(
-        folders, first, [f for f in splits if split_in(f.name) != split_in(first.name)]
-    ):
+    other_splits = [f for f in splits if split_in(f.name) != split_in(first.name)]
+    if _are_classes(folders, first, other_splits):
         return {}
     if len(found) < len(splits):
         raise DataError(
@@ -68,33 +68,36 @@ def _split_folders(folders: list[Path]) -> dict[str, Path]:
 
 
 def _are_classes(folders: list[Path], first: Path, other_splits: list[Path]) -> bool:
-    """`train` beside `bus` is a class, and so is `bullet_train` beside `freight_train`."""
-    rivals = [
+    """Whether `first` is a class, despite its name, as `train` is beside `bus`.
+
+    It is if another folder of pictures lies beside it, unless a second split shares its layout.
+    """
+    others = [
         f
         for f in folders
         if split_in(f.name) in (None, split_in(first.name))
         and not (f == first or is_split_name(f.name) or _UNLABELLED.search(f.name))
         and any(map(is_picture, files_below(str(f))))
     ]
-    if not rivals:
+    if not others:
         return False
     if any(_table_in(f) and _table_in(first) for f in other_splits):
-        return any(map(_table_in, rivals))
-    names = _inside(first)
-    is_shared = len(names) > 1 and any(names & _inside(f) for f in other_splits)
-    return not is_shared or sum(_inside(f) == names for f in rivals) > 1
+        return any(map(_table_in, others))
+    names = _folder_names(first)
+    is_shared = len(names) > 1 and any(names & _folder_names(f) for f in other_splits)
+    return not is_shared or sum(_folder_names(f) == names for f in others) > 1
 
 
 def _has_labels(folder: Path, train: Path) -> bool:
-    """`test/images` and `test/unknown` have none."""
-    names, classes = ({name.lower() for name in _inside(f)} for f in (folder, train))
+    """Whether a split has class folders or a table. `test/images` and `test/unknown` do not."""
+    names, classes = ({name.lower() for name in _folder_names(f)} for f in (folder, train))
     return len(names) > 1 or bool(names & classes - {"images"}) or bool(_table_in(folder))
 
 
-def _hold_splits(folders: list[Path]) -> bool:
+def _have_splits_inside(folders: list[Path]) -> bool:
     """Whether the splits lie inside the classes: `cat/train`, `cat/test`, `dog/train`, ..."""
     return bool(folders) and all(
-        "train" in map(split_in, names := _inside(folder))
+        "train" in map(split_in, names := _folder_names(folder))
         and all(map(is_split_name, names))
         and not _loose_pictures(folder)
         for folder in folders
@@ -111,14 +114,15 @@ def _refuse_flat_splits(path: Path) -> None:
         )
 
 
-def _other_reading(folders: list[Path]) -> str:
-    """What else than classes these folders may be."""
+def _ambiguity_of_folders(folders: list[Path]) -> str:
+    """Return another plausible reading of these class folders, with its remedy, or else ""."""
     named = [f for f in folders if split_in(f.name)]
-    nests = [f for f in named if split_in(f.name) == "train"]
-    if len(folders) > 1 and len(set(map(_inside, folders))) == 1:
-        nests += folders[:1]
-    for folder in nests:
-        if len(names := _inside(folder)) > 1 and not _loose_pictures(folder):
+    candidates = [f for f in named if split_in(f.name) == "train"]
+    is_same_inside = len(folders) > 1 and len(set(map(_folder_names, folders))) == 1
+    if is_same_inside and not all(map(_is_date_or_part, _folder_names(folders[0]))):
+        candidates += folders[:1]
+    for folder in candidates:
+        if len(names := _folder_names(folder)) > 1 and not _loose_pictures(folder):
             return f"If they are {listing(sorted(names), 5)}, set data.path={folder}"
         if file := _table_in(folder):
             return f"If they are in {file.name}, set data.path={file}"
@@ -132,8 +136,12 @@ def _other_reading(folders: list[Path]) -> str:
     return ""
 
 
-def _other_labels(path: Path, dataset: Dataset) -> str:
-    """Names a table beside the folders that gives the images other classes."""
+def _is_date_or_part(name: str) -> bool:
+    return bool(_DATE.fullmatch(name) or _PART.search(name))
+
+
+def _ambiguity_of_tables(path: Path, dataset: Dataset) -> str:
+    """Return advice on a table beside the folders that gives other classes, or else ""."""
     if not (tables := list(filter(lists_images, table.tables_in(path)))):
         return ""
     labels = {
@@ -179,7 +187,7 @@ def _read_classes(folder: Path, split: str) -> LabelledFiles:
 
 
 def _pictures(folder: Path) -> list[str]:
-    """At any depth. A raw file beside a readable one of the same name is the same picture."""
+    """Return the pictures at any depth, but no raw file that has a readable namesake."""
     pictures = list(filter(is_picture, files_below(str(folder))))
     if not (raw := {path for path in pictures if path.lower().endswith(UNREADABLE)}):
         return pictures
@@ -201,7 +209,7 @@ def _loose_pictures(folder: Path) -> list[Path]:
 
 def _table_in(folder: Path) -> Path | None:
     """The table that labels a split without class folders, as Roboflow and Tiny ImageNet have."""
-    if _inside(folder) - {"images"}:
+    if _folder_names(folder) - {"images"}:
         return None
     files = list(filter(lists_images, table.tables_in(_unwrapped(folder))))
     if len(files) > 1:
@@ -209,13 +217,13 @@ def _table_in(folder: Path) -> Path | None:
     return files[0] if files else None
 
 
-def _inside(folder: Path) -> frozenset[str]:
+def _folder_names(folder: Path) -> frozenset[str]:
     """The names of the folders in a folder."""
     return frozenset(child.name for child in subfolders(_unwrapped(folder)))
 
 
 def _unwrapped(folder: Path) -> Path:
-    """Archives often unpack to `train/train`."""
+    """Return `train/train` for a `train` that holds only that, as archives often unpack."""
     return inner if subfolders(folder) == [inner := folder / folder.name] else folder
 
 

@@ -36,7 +36,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def files_below(folder: str, parents: tuple[str, ...] = ()) -> Iterator[str]:
-    """At any depth, through links too, unless they lead in a circle."""
+    """Yield a folder's files at any depth, through links too, unless they lead in a circle."""
     if (real := os.path.realpath(folder)) in parents:
         return
     with os.scandir(folder) as found:

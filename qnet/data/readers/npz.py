@@ -3,7 +3,7 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,9 @@ from qnet.data.readers.naming import SPLITS, by_split, files_of, subfolders
 from qnet.errors import DataError
 from qnet.images.decoding import ARRAY_CHANNELS
 from qnet.text import listing
+
+# From a file's keys, its default split and its path, to each split and its two arrays' keys.
+Chooser = Callable[[list[str], str, Path], list[tuple[str, str, str]]]
 
 DESCRIPTION = "an .npz file of images and labels"
 _WORDS = {
@@ -31,17 +34,22 @@ def detect(path: Path) -> bool:
 
 
 def read(path: Path) -> Dataset:
+    return read_arrays(path, _pairs, _CLASS_NAMES)
+
+
+def read_arrays(path: Path, choose: Chooser, class_keys: Collection[str]) -> Dataset:
+    """Read the arrays that `choose` names, and class names from any of `class_keys`."""
     labelled: dict[str, tuple[NDArray[Any], NDArray[Any]]] = {}
     names: dict[tuple[str, ...], str] = {}  # each list of class names, and its array
     chosen: list[str] = []
     for default, file in by_split(path, files_of(path, ".npz")).items():
         with _opened(file) as arrays:
-            for split, x, y in _pairs(list(arrays), default, file):
+            for split, x, y in choose(list(arrays), default, file):
                 if split in labelled:
                     raise DataError(f"{path} holds the {split} images twice, once in {file}: {x}")
                 labelled[split] = _labelled(arrays[x], arrays[y], file, x, y)
                 chosen += x, y
-            for key in filter(lambda key: key.lower() in _CLASS_NAMES, arrays):
+            for key in filter(lambda key: key.lower() in class_keys, arrays):
                 if listed := _class_names(arrays[key]):
                     names[listed] = f"{file}: {key}"
     if WHOLE in labelled and len(labelled) > 1:
@@ -52,7 +60,7 @@ def read(path: Path) -> Dataset:
     dataset = Dataset.from_labels(labelled, f"arrays {', '.join(dict.fromkeys(chosen))}")
     if len(names) > 1:
         raise DataError(f"{' and '.join(names.values())} name the classes differently. Keep one")
-    return _named(dataset, *names) if names else dataset
+    return _named(dataset, *names.popitem()) if names else dataset
 
 
 @contextmanager
@@ -159,6 +167,13 @@ def _class_names(array: NDArray[Any]) -> tuple[str, ...]:
     return names if len(set(names)) == len(names) else ()
 
 
-def _named(dataset: Dataset, classes: tuple[str, ...]) -> Dataset:
-    splits = {name: dataset.split_for(classes, name) for name in dataset.splits}
+def _named(dataset: Dataset, classes: tuple[str, ...], array: str) -> Dataset:
+    try:
+        splits = {name: dataset.split_for(classes, name) for name in dataset.splits}
+    except DataError:
+        raise DataError(
+            f"{array} holds {listing(classes, 5)}, but the labels are "
+            f"{listing(dataset.classes, 5)}. Each label must be one of those names, or its "
+            "position counted from 0"
+        ) from None
     return Dataset(classes, splits, dataset.description)

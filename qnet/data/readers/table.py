@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 
 
 def detect(path: Path) -> bool:
-    """In a folder, a stray table beside class folders is not the data set."""
+    """Whether the path is a table, or a folder whose tables, not its folders, give the labels."""
     tables, folders = tables_in(path), subfolders(path)
     if not tables or not path.is_dir():
         return bool(tables)
@@ -71,7 +71,7 @@ def read(path: Path) -> Dataset:
 
 
 def describe(choices: Mapping[str, list[str]]) -> str:
-    """From each way of reading, and the names of the files that were read so."""
+    """Return a data set's description, from each choice and the files that it was made for."""
     return "; ".join(f"{listing(names, 3)}: {choice}" for choice, names in choices.items())
 
 
@@ -116,7 +116,7 @@ def read_table(file: Path, split: str, may_split: bool = False) -> tuple[list[En
 
 
 def by_their_split(entries: list[Entry]) -> Mapping[str, LabelledFiles]:
-    """Refuses an image with two labels, and two spellings of one label."""
+    """Group rows by split. An image with two labels, or a label spelt two ways, is refused."""
     _check_spellings(entries)
     splits, seen = defaultdict[str, LabelledFiles](LabelledFiles), dict[str, Entry]()
     for entry in entries:
@@ -130,7 +130,7 @@ def by_their_split(entries: list[Entry]) -> Mapping[str, LabelledFiles]:
 
 
 def _lacks_labels(test: Path, train: Path) -> bool:
-    """A competition's table of test images has the other columns of the training table."""
+    """Whether the test table is the training table without its labels, as in a competition."""
     if not (sheet := read_sheet(test)).headings or has_label_heading(sheet):
         return False
     return set(sheet.headings) < set(read_sheet(train).headings)
@@ -144,9 +144,10 @@ class _Images:
         self._roots: dict[str | None, list[Path]] = {}
 
     def locate(self, cell: str, split: str | None = None) -> str | None:
-        """From the table's folder, or a folder beside it that is named like the table or split.
+        """Return the file that a cell names, if there is one.
 
-        Any other folder beside it will do, if it is the only one with such a file.
+        Paths start at the table's folder, or at one beside it that is named like the table or the
+        split. Any other folder beside it will do, if it is the only one with such a file.
         """
         for root in self._roots_of(split or split_in(self._table.stem)):
             if path := _file_in(root, cell):
@@ -168,7 +169,7 @@ class _Images:
 
 
 def _file_in(folder: Path, cell: str) -> str | None:
-    """The table may come from a system with other slashes, or another form of accents."""
+    """Return the file, also if the cell has another system's slashes or form of accents."""
     others = (unicodedata.normalize(form, cell.replace("\\", "/")) for form in ("NFC", "NFD"))
     as_bytes = os.fsdecode(cell.encode())  # where the locale is not UTF-8
     paths = (folder / os.path.expanduser(name) for name in dict.fromkeys((cell, *others, as_bytes)))
