@@ -19,7 +19,7 @@ from qnet.data.nvjpeg import plain_jpeg
 from qnet.data.split import Split
 from qnet.images import Preprocess
 
-FILE_BYTES = 2**18  # of JPEG files that a batch may pass to the GPU, for each of its images
+FILE_BYTES = 2**17  # of JPEG files that a batch may pass to the GPU, for each of its images
 _DECODED_BYTES = 2**20  # that those may take there, likewise
 
 
@@ -52,7 +52,8 @@ class Done:
     files: dict[int, slice] = field(default_factory=dict)  # within the slot's files
     gpu_bytes: int = 0  # that those files decode to
     problems: dict[int, str] = field(default_factory=dict)
-    seconds: list[float] = field(default_factory=list)  # for each image that was decoded
+    decoded: int = 0  # images, by the worker
+    seconds: float = 0  # for the whole job
 
 
 @dataclass(frozen=True)
@@ -65,16 +66,17 @@ class Decoder(Dataset[Done]):
     files: Pixels
 
     def __getitem__(self, job: Job) -> Done:
-        done = Done(job)
+        done, start = Done(job), time.perf_counter()
         with _seeded(job.seed):
             for position in np.flatnonzero(~job.is_on_gpu).tolist():
                 index, draws = int(job.indices[position]), job.draws[position]
                 if (image := self._from_cache(index, draws)) is not None:
                     self._deliver(done, position, image)
                 elif not (job.is_for_gpu[position] and self._pass_to_gpu(done, position)):
-                    start, fit = time.perf_counter(), partial(self._decode, draws, index)
+                    fit = partial(self._decode, draws, index)
                     self._deliver(done, position, self.source.split.attempt(fit, index))
-                    done.seconds.append(time.perf_counter() - start)
+                    done.decoded += 1
+        done.seconds = time.perf_counter() - start
         return done
 
     def load(self, index: int, draws: Draws, seed: int) -> NDArray[Any] | str:

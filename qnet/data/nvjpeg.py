@@ -7,6 +7,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -21,11 +22,14 @@ from qnet.data.split import Split
 from qnet.images import EncodedImage
 from qnet.ops.backend import uses_kernels
 
+Decoding = Future[list[Tensor]]  # planar images, or none if nvJPEG refuses one of the files
+
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")  # Escaped bytes and restarts belong to a scan.
 _END_OF_IMAGE = b"\xff\xd9"
 _SAMPLINGS = (1, 1), (2, 1), (2, 2)  # of the luma: 4:4:4, 4:2:2 and 4:2:0
 _MODELS_STEPS = 8  # by which the model has taken its memory, that of a CUDA graph included
 _TIMED_BATCHES = 15
+_FIRST_SHARE = 0.75  # of the files, until both sides have been timed
 
 
 def can_decode_on(device: torch.device, crops: RandomCrops) -> bool:
@@ -89,9 +93,8 @@ def _decode(files: Sequence[Pixels], crops: RandomCrops, device: torch.device) -
 class GpuDecoder:
     """Makes the crops of the files that workers pass on, and of the images that it has kept.
 
-    It runs on the training thread, between steps, so it never meets a graph's capture. It decodes
-    on `stream`, while the GPU is busy with the step before. Of the `count` images it keeps the
-    first that fit in `share` of the GPU memory which the model leaves free.
+    A thread decodes on `stream` while the model trains. Of the `count` images, the first that fit
+    in `share` of the GPU memory which the model leaves free are kept.
     """
 
     def __init__(
@@ -100,6 +103,7 @@ class GpuDecoder:
         self._crops, self._share, self._stream = crops, share, stream
         self._places = np.zeros((count, 3), np.int64)  # offset, height and width, or zeros
         self._kept, self._used = torch.empty(0, dtype=torch.uint8, device=stream.device), 0
+        self._thread = ThreadPoolExecutor(1, initializer=torch.cuda.set_stream, initargs=(stream,))
         self._batches = self._images = self._bytes = 0  # decoded so far
         self._own_rates: deque[float] = deque(maxlen=_TIMED_BATCHES)
         self._workers_rates: deque[float] = deque(maxlen=_TIMED_BATCHES)
@@ -111,8 +115,8 @@ class GpuDecoder:
     def share_of_files(self) -> float:
         """The share of the decoding at which the GPU and the workers finish together."""
         if min(len(self._own_rates), len(self._workers_rates)) < 3:
-            return 0.5
-        own, workers = map(statistics.median, (self._own_rates, self._workers_rates))
+            return _FIRST_SHARE
+        own, workers = (statistics.median(r.copy()) for r in (self._own_rates, self._workers_rates))
         return own / (own + workers)
 
     def note_workers_rate(self, images_a_second: float) -> None:
@@ -124,31 +128,42 @@ class GpuDecoder:
         images = np.column_stack([positions, self._places[indices[positions]]])
         self._crops.resize_on_gpu(batch, self._kept, images, draws)
 
-    def crop_files(
-        self, batch: Tensor, files: dict[int, Pixels], indices: Integers, draws: Draws
-    ) -> bool:
-        """Decode files, by their positions in the batch. Returns False if nvJPEG refuses any."""
-        start, positions = time.perf_counter(), np.array(list(files))
-        try:
-            with torch.cuda.stream(self._stream):
-                pixels, places = self._join(files, indices[positions])
-                self._stream.synchronize()  # nvJPEG's own stream may reuse what was just freed.
-        except RuntimeError:
-            self._own_rates.append(0)
-            return False
+    def decode(self, files: list[Pixels]) -> Decoding:
+        """Start on a batch's files. Until the model's step has been captured, also finish."""
+        decoding = self._thread.submit(self._decode, files)
+        if self._batches < _MODELS_STEPS:
+            wait([decoding])
+        return decoding
+
+    def crop_decoded(
+        self,
+        batch: Tensor,
+        positions: Integers,
+        indices: Integers,
+        draws: Draws,
+        images: list[Tensor],
+    ) -> None:
+        with torch.cuda.stream(self._stream):
+            pixels, places = self._join(images, indices[positions])
+        self._stream.synchronize()  # nvJPEG has a stream of its own, and may reuse their memory.
         pixels.record_stream(torch.cuda.current_stream(batch.device))
         self._crops.resize_on_gpu(batch, pixels, np.column_stack([positions, places]), draws)
-        self._own_rates.append(len(files) / (time.perf_counter() - start))
-        return True
 
     def close(self) -> None:
         """Give the memory back, since torch would hold it for this stream alone."""
+        self._thread.shutdown()
         del self._kept
         torch.cuda.empty_cache()
 
-    def _join(self, files: dict[int, Pixels], indices: Integers) -> tuple[Tensor, Integers]:
-        """The decoded files in one tensor, which is the cache if they fit, and their places."""
-        images = _decode(list(files.values()), self._crops, self._stream.device)
+    def _decode(self, files: list[Pixels]) -> list[Tensor]:
+        start, images = time.perf_counter(), []
+        with suppress(RuntimeError):
+            images = _decode(files, self._crops, self._stream.device)
+        self._own_rates.append(len(images) / (time.perf_counter() - start))
+        return images
+
+    def _join(self, images: list[Tensor], indices: Integers) -> tuple[Tensor, Integers]:
+        """The images in one tensor, which is the cache if they fit, and their places in it."""
         shapes = np.array([image.shape for image in images])
         sizes = shapes.prod(1)
         places, size = np.column_stack([sizes.cumsum() - sizes, shapes[:, 1:]]), int(sizes.sum())

@@ -4,6 +4,7 @@ import functools
 import os
 import signal
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader
 from qnet.data.cache import Gather, HostCache
 from qnet.data.crops import Integers
 from qnet.data.decoding import FILE_BYTES, Decoder, Done, Job, Source
-from qnet.data.nvjpeg import GpuDecoder, can_decode_on
+from qnet.data.nvjpeg import Decoding, GpuDecoder, can_decode_on
 from qnet.data.order import Order
 from qnet.data.transfer import pinned, shared_array, to_device
 from qnet.errors import DataError
@@ -42,7 +43,7 @@ def stream(
     """The steps' images and labels on the device. Workers read across the ends of epochs."""
     split, preprocess, crops, input_shape = source
     workers = min(settings.workers, len(steps)) if hasattr(os, "fork") else 0
-    slots, batch_size = _JOBS_AHEAD * workers + 1, order.batch_size // order.ranks
+    slots, batch_size = _JOBS_AHEAD * workers + 2, order.batch_size // order.ranks
     shape = (*input_shape[1:], input_shape[0]) if preprocess else input_shape
     images = shared_array((slots, batch_size, *shape), np.uint8 if preprocess else np.float32)
     with ExitStack() as stack:
@@ -54,18 +55,18 @@ def stream(
             gpus = settings.gather(name := str(torch.cuda.get_device_properties(device).uuid))
             if settings.use_gpu and crops and can_decode_on(device, crops):
                 gpu = GpuDecoder(crops, len(split), settings.cache / gpus.count(name), side)
-                stack.enter_context(closing(gpu))
         files = shared_array((slots, batch_size * FILE_BYTES if gpu else 0), np.uint8)
         decoder = Decoder(source, cache, images, files)
         results = _in_workers(decoder, _jobs(order, steps, slots, gpu), workers)
         if side:
             stack.enter_context(pinned(images, device))  # after the fork, which hides pinned pages
-        for done in results:
-            if gpu and done.seconds:
-                gpu.note_workers_rate(max(workers, 1) * len(done.seconds) / sum(done.seconds))
+        if gpu:
+            stack.enter_context(pinned(files, device))
+            stack.enter_context(closing(gpu))
+        for done, decoding in _decoding_ahead(decoder, results, gpu, max(workers, 1)):
             batch = _upload(decoder, done, device, side)
             if gpu:
-                _finish_on_gpu(decoder, done, batch, gpu)
+                _finish_on_gpu(decoder, done, decoding, batch, gpu)
             batch, indices = _replace_corrupt(decoder, done, batch)
             yield batch, to_device(split.labels[indices], device)
 
@@ -103,6 +104,21 @@ def _in_workers(decoder: Decoder, jobs: Iterator[Job], workers: int) -> Iterator
     return iter(loader)
 
 
+def _decoding_ahead(
+    decoder: Decoder, results: Iterator[Done], gpu: GpuDecoder | None, workers: int
+) -> Iterator[tuple[Done, Decoding | None]]:
+    """Each result with the decoding of its files, once the GPU has been given the next one's."""
+    waiting: deque[tuple[Done, Decoding | None]] = deque()
+    for done in results:
+        if gpu and done.decoded:
+            gpu.note_workers_rate(workers * done.decoded / done.seconds)
+        files = [decoder.files[done.job.slot, place] for place in done.files.values()]
+        waiting.append((done, gpu.decode(files) if gpu and files else None))
+        if not gpu or len(waiting) > 1:
+            yield waiting.popleft()
+    yield from waiting
+
+
 def _upload(
     decoder: Decoder, done: Done, device: torch.device, side: torch.cuda.Stream | None
 ) -> Tensor:
@@ -117,17 +133,20 @@ def _upload(
     return batch.index_copy_(0, to_device(np.array(done.ready, np.int64), device), ready)
 
 
-def _finish_on_gpu(decoder: Decoder, done: Done, batch: Tensor, gpu: GpuDecoder) -> None:
+def _finish_on_gpu(
+    decoder: Decoder, done: Done, decoding: Decoding | None, batch: Tensor, gpu: GpuDecoder
+) -> None:
     job = done.job
     gpu.crop_kept(batch, np.flatnonzero(job.is_on_gpu), job.indices, job.draws)
-    files = {position: decoder.files[job.slot, place] for position, place in done.files.items()}
-    if files and not gpu.crop_files(batch, files, job.indices, job.draws):
-        for position in files:
-            image = decoder.load(job.indices[position], job.draws[position], job.seed)
-            if isinstance(image, str):
-                done.problems[position] = image
-            else:
-                batch[position] = torch.tensor(image)
+    if decoding and (images := decoding.result()):
+        gpu.crop_decoded(batch, np.array(list(done.files)), job.indices, job.draws, images)
+        return
+    for position in done.files:  # nvJPEG has refused one of them.
+        image = decoder.load(job.indices[position], job.draws[position], job.seed)
+        if isinstance(image, str):
+            done.problems[position] = image
+        else:
+            batch[position] = torch.tensor(image)
 
 
 def _replace_corrupt(decoder: Decoder, done: Done, batch: Tensor) -> tuple[Tensor, Integers]:

@@ -26,6 +26,7 @@ from qnet.data.readers.paths import image_files
 from qnet.data.streaming import Streaming, stream
 from qnet.data.transfer import pinned, shared_array
 from qnet.errors import DataError
+from qnet.gpu.context import side_stream
 from qnet.images import EncodedImage
 from qnet.train.feed import training_batches
 from qnet.train.ranks import Ranks
@@ -211,14 +212,13 @@ def test_only_plain_jpegs_go_to_the_gpu(name):
 def gpu_decodes(monkeypatch):
     """The GPU is offered every file. This lists how many it took at each step."""
     pytest.importorskip("torchvision")
-    counts, crop_files = [], nvjpeg.GpuDecoder.crop_files
+    counts, crop_decoded = [], nvjpeg.GpuDecoder.crop_decoded
 
-    def counting(self, batch, files, *rest):
-        is_done = crop_files(self, batch, files, *rest)
-        counts.append(len(files) * is_done)
-        return is_done
+    def counting(self, batch, positions, *rest):
+        counts.append(len(positions))
+        crop_decoded(self, batch, positions, *rest)
 
-    monkeypatch.setattr(nvjpeg.GpuDecoder, "crop_files", counting)
+    monkeypatch.setattr(nvjpeg.GpuDecoder, "crop_decoded", counting)
     monkeypatch.setattr(nvjpeg.GpuDecoder, "share_of_files", lambda _: 1)
     return counts
 
@@ -233,7 +233,23 @@ def test_the_gpu_decodes_and_keeps_what_the_cpu_would_see(gpu_decodes, workers):
     assert_alike(found, expected)
     assert on_gpu.skipped.problems == on_cpu.skipped.problems
     assert len(on_gpu.skipped) == len(DAMAGED)
-    assert gpu_decodes == [len(PLAIN)] * (8 + 2 * workers)  # and from then on it has them
+    assert gpu_decodes == [len(PLAIN)] * (9 + 2 * workers)  # and from then on it has them
+
+
+@pytest.mark.gpu
+def test_decoding_goes_on_beside_a_capture(gpu_decodes):
+    split, totals = split_of(list(PLAIN.values()) * 40), []
+    capturing = {
+        "stream": side_stream(torch.device("cuda", 0)),
+        "capture_error_mode": "thread_local",
+    }
+    for x, _ in batches(split, range(14), Streaming(2, use_gpu=True), "cuda"):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), **capturing):
+            total = sum(image.sum() for image in x)
+        graph.replay()
+        totals.append((total.item(), x.sum().item()))
+    assert all(replayed == eager for replayed, eager in totals)
+    assert gpu_decodes == [len(split)] * 14
 
 
 @pytest.mark.gpu

@@ -34,15 +34,17 @@ def photo_rows(photos: Path, batch: int, count: int = 100_000) -> Iterator[Row]:
 
         resident = statistics.median(steps(8, *_SYNTHETIC, f"data.classes={_CLASSES}")[1:])
         first, second, third = steps(3, f"data.path={data}")
-        _, _, partly = steps(3, f"data.path={data}", "data.cache=0.15")
+        _, partly = steps(2, f"data.path={data}", "data.cache=0.1")
         _, uncached = steps(2, f"data.path={data}", "data.cache=0")
         peer = torchvision_step(data / "train", batch)
     limit = batch / _LEAST_RATE
-    yield Row(f"JPEG files, the first epoch, and {_LEAST_RATE:,} images/s", first, limit, 1)
+    yield Row(
+        f"JPEG files, the first epoch with its warm-up, and {_LEAST_RATE:,}/s", first, limit, 1
+    )
     yield Row(f"JPEG files, none kept, and {_LEAST_RATE:,} images/s", uncached, limit, 1)
     yield Row("The same, and torchvision's loader without a model", uncached, peer)
     yield Row("JPEG files, later epochs, and resident data", (second + third) / 2, resident, 0.85)
-    yield Row("The same with `data.cache=0.15`", partly, resident)
+    yield Row("The same with `data.cache=0.1`", partly, resident)
 
 
 def link_photos(photos: Path, folder: Path, count: int) -> Path:
@@ -66,6 +68,7 @@ def epoch_rates(epochs: int, *options: str) -> list[float]:
     ) as run:
         for line in run.stderr or ():
             if rate := re.search(r"([\d,]+) images/s", line):
+                print(line, end="", file=sys.stderr)
                 rates.append(float(rate[1].replace(",", "")))
             if len(rates) == epochs:
                 run.terminate()
