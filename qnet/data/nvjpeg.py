@@ -22,7 +22,7 @@ from qnet.data.split import Split
 from qnet.images import EncodedImage
 from qnet.ops.backend import uses_kernels
 
-Decoding = Future[list[Tensor]]  # planar images, or none if nvJPEG refuses one of the files
+Decoding = Future[dict[int, Tensor]]  # planar images by position, less those that nvJPEG refuses
 
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")  # Escaped bytes and restarts belong to a scan.
 _END_OF_IMAGE = b"\xff\xd9"
@@ -128,23 +128,19 @@ class GpuDecoder:
         images = np.column_stack([positions, self._places[indices[positions]]])
         self._crops.resize_on_gpu(batch, self._kept, images, draws)
 
-    def decode(self, files: list[Pixels]) -> Decoding:
-        """Start on a batch's files. Until the model's step has been captured, also finish."""
-        decoding = self._thread.submit(self._decode, files)
+    def decode(self, files: dict[int, Pixels]) -> Decoding:
+        """Start on a batch's files. The first ones it also finishes, ahead of a graph's capture."""
+        decoding = self._thread.submit(self._timed, files)
         if self._batches < _MODELS_STEPS:
             wait([decoding])
         return decoding
 
     def crop_decoded(
-        self,
-        batch: Tensor,
-        positions: Integers,
-        indices: Integers,
-        draws: Draws,
-        images: list[Tensor],
+        self, batch: Tensor, images: dict[int, Tensor], indices: Integers, draws: Draws
     ) -> None:
+        positions = np.array(list(images))
         with torch.cuda.stream(self._stream):
-            pixels, places = self._join(images, indices[positions])
+            pixels, places = self._join(list(images.values()), indices[positions])
         self._stream.synchronize()  # nvJPEG has a stream of its own, and may reuse their memory.
         pixels.record_stream(torch.cuda.current_stream(batch.device))
         self._crops.resize_on_gpu(batch, pixels, np.column_stack([positions, places]), draws)
@@ -155,12 +151,20 @@ class GpuDecoder:
         del self._kept
         torch.cuda.empty_cache()
 
-    def _decode(self, files: list[Pixels]) -> list[Tensor]:
-        start, images = time.perf_counter(), []
-        with suppress(RuntimeError):
-            images = _decode(files, self._crops, self._stream.device)
+    def _timed(self, files: dict[int, Pixels]) -> dict[int, Tensor]:
+        start = time.perf_counter()
+        images = self._accepted(list(files.items()))
         self._own_rates.append(len(images) / (time.perf_counter() - start))
         return images
+
+    def _accepted(self, files: list[tuple[int, Pixels]]) -> dict[int, Tensor]:
+        """One file that nvJPEG refuses fails the whole call, so it is found by halving."""
+        positions, contents = zip(*files, strict=True)
+        with suppress(RuntimeError):
+            images = _decode(contents, self._crops, self._stream.device)
+            return dict(zip(positions, images, strict=True))
+        half = len(files) // 2
+        return self._accepted(files[:half]) | self._accepted(files[half:]) if half else {}
 
     def _join(self, images: list[Tensor], indices: Integers) -> tuple[Tensor, Integers]:
         """The images in one tensor, which is the cache if they fit, and their places in it."""
@@ -183,10 +187,8 @@ class GpuDecoder:
         self._bytes += size
         if self._batches == _MODELS_STEPS:
             device = self._stream.device
-            free, needed = torch.cuda.mem_get_info(device)[0], self._bytes / self._images
-            spare = free - torch.cuda.memory_reserved(
-                device
-            )  # The model may yet need as much again.
-            room = min(self._share * free, spare, 1.1 * needed * len(self._places))
+            free, models = torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device)
+            whole_set = 1.1 * self._bytes / self._images * len(self._places)
+            room = min(self._share * free, whole_set, free - models)  # The model may yet double.
             with suppress(torch.OutOfMemoryError):
                 self._kept = self._kept.new_empty(max(0, int(room)))

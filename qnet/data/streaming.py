@@ -112,7 +112,7 @@ def _decoding_ahead(
     for done in results:
         if gpu and done.decoded:
             gpu.note_workers_rate(workers * done.decoded / done.seconds)
-        files = [decoder.files[done.job.slot, place] for place in done.files.values()]
+        files = {n: decoder.files[done.job.slot, place] for n, place in done.files.items()}
         waiting.append((done, gpu.decode(files) if gpu and files else None))
         if not gpu or len(waiting) > 1:
             yield waiting.popleft()
@@ -136,12 +136,11 @@ def _upload(
 def _finish_on_gpu(
     decoder: Decoder, done: Done, decoding: Decoding | None, batch: Tensor, gpu: GpuDecoder
 ) -> None:
-    job = done.job
+    job, images = done.job, decoding.result() if decoding else {}
     gpu.crop_kept(batch, np.flatnonzero(job.is_on_gpu), job.indices, job.draws)
-    if decoding and (images := decoding.result()):
-        gpu.crop_decoded(batch, np.array(list(done.files)), job.indices, job.draws, images)
-        return
-    for position in done.files:  # nvJPEG has refused one of them.
+    if images:
+        gpu.crop_decoded(batch, images, job.indices, job.draws)
+    for position in done.files.keys() - images.keys():
         image = decoder.load(job.indices[position], job.draws[position], job.seed)
         if isinstance(image, str):
             done.problems[position] = image

@@ -214,9 +214,9 @@ def gpu_decodes(monkeypatch):
     pytest.importorskip("torchvision")
     counts, crop_decoded = [], nvjpeg.GpuDecoder.crop_decoded
 
-    def counting(self, batch, positions, *rest):
-        counts.append(len(positions))
-        crop_decoded(self, batch, positions, *rest)
+    def counting(self, batch, images, *rest):
+        counts.append(len(images))
+        crop_decoded(self, batch, images, *rest)
 
     monkeypatch.setattr(nvjpeg.GpuDecoder, "crop_decoded", counting)
     monkeypatch.setattr(nvjpeg.GpuDecoder, "share_of_files", lambda _: 1)
@@ -267,6 +267,7 @@ def test_what_nvjpeg_refuses_is_left_to_the_cpu(gpu_decodes):
     settings, split = Streaming(0, use_gpu=True), split_of([no_tables, WHOLE], Skipped())
     found = joined(batches(split, range(2), settings, "cuda"))
     assert_alike(found, joined(batches(split, range(2), Streaming(0))))
+    assert gpu_decodes == [1, 1]
     with pytest.raises(DataError, match=r"^0\.jpg cannot be decoded"):
         joined(batches(replace(split, skipped=None), range(1), settings, "cuda"))
 
