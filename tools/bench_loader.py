@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from qnet.train.feed import training_batches
 from qnet.train.ranks import Ranks
 from qnet.train.task import load_task
 
-BATCH = 32
+BATCH, PHOTOS = 32, 128
 
 
 def write_photos(folder: Path, count: int, size: tuple[int, int]) -> None:
@@ -41,9 +42,9 @@ def write_photos(folder: Path, count: int, size: tuple[int, int]) -> None:
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file, quality=90)
 
 
-def ours(folder: Path, workers: int, device: torch.device) -> Iterator[Any]:
+def ours(folder: Path, workers: int, device: torch.device, cache: float) -> Iterator[Any]:
     data = {"path": str(folder), "val_fraction": 0.01, "workers": workers, "size": 224}
-    augment = {"augment": {"resized_crop": 0.08, "flip": True}}
+    augment = {"cache": cache, "augment": {"resized_crop": 0.08, "flip": True}}
     config = load_config({"data": data | augment, "train": {"batch_size": BATCH}})
     batches = training_batches(config, load_task(config.data), Ranks(device))
     yield from batches.of(range(10**6))
@@ -61,7 +62,7 @@ def theirs(folder: Path, workers: int, device: torch.device) -> Iterator[Any]:
 
 def images_a_second(batches: Any, count: int, workers: int) -> float:
     with closing(batches):
-        for _ in islice(batches, 2 * workers + 1):
+        for _ in islice(batches, PHOTOS // BATCH + 2 * workers):  # an epoch, and what is ahead
             pass
         start = time.perf_counter()
         return sum(len(x) for x, _ in islice(batches, count)) / (time.perf_counter() - start)
@@ -70,20 +71,21 @@ def images_a_second(batches: Any, count: int, workers: int) -> float:
 def main(workers: int = 2, batches: int = 40, rounds: int = 3, folder: Path | None = None) -> None:
     device, rows = choose_device("auto"), []
     torch.set_num_threads(1)  # The cores are the workers'.
+    loaders = theirs, partial(ours, cache=0), partial(ours, cache=0.5)
     for size in [None] if folder else [(500, 375), (2000, 1500)]:
         with tempfile.TemporaryDirectory() as scratch:
             if size:
-                write_photos(Path(scratch), 128, size)
+                write_photos(Path(scratch), PHOTOS, size)
             options = folder or Path(scratch), workers, device
             samples = [
-                [images_a_second(make(*options), batches, workers) for make in (theirs, ours)]
+                [images_a_second(make(*options), batches, workers) for make in loaders]
                 for _ in range(rounds)
             ]
-        peer, own = map(statistics.median, zip(*samples, strict=True))
+        peer, own, kept = map(statistics.median, zip(*samples, strict=True))
         name = "×".join(map(str, size)) if size else str(folder)
-        rows.append([name, f"{peer:,.0f}", f"{own:,.0f}", f"{own / peer:.2f}×"])
+        rows.append([name, f"{peer:,.0f}", f"{own:,.0f}", f"{own / peer:.2f}×", f"{kept:,.0f}"])
     print(f"{workers} worker(s), batches of {BATCH} on {device}, images a second")
-    print(table(["JPEGs", "torchvision", "qnet", "speed"], rows))
+    print(table(["JPEGs", "torchvision", "qnet", "speed", "qnet, kept"], rows))
 
 
 if __name__ == "__main__":
