@@ -4,6 +4,7 @@ import io
 import os
 import re
 import statistics
+import struct
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -25,7 +26,8 @@ from qnet.ops.backend import uses_kernels
 Decoding = Future[dict[int, Tensor]]  # planar images by position, less those that nvJPEG refuses
 
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")  # Escaped bytes and restarts belong to a scan.
-_END_OF_IMAGE = b"\xff\xd9"
+_END_OF_IMAGE, _HUFFMAN_TABLE = b"\xff\xd9", b"\xff\xc4"
+_BASELINE_FRAME = struct.Struct(">HHBHH")  # marker, length, bits, height and width
 _SAMPLINGS = (1, 1), (2, 1), (2, 2)  # of the luma: 4:4:4, 4:2:2 and 4:2:0
 _MODELS_STEPS = 8  # by which the model has taken its memory, that of a CUDA graph included
 _TIMED_BATCHES = 15
@@ -60,7 +62,7 @@ def plain_jpeg(split: Split, index: int, crops: RandomCrops, most_bytes: int) ->
         if _is_plain(header, crops) and file.seek(0, os.SEEK_END) <= most_bytes:
             file.seek(0)
             end = _MARKER.search(content := file.read(), scan)
-            if end and end[0] == _END_OF_IMAGE:
+            if end and end[0] == _END_OF_IMAGE and _has_sound_tables(header, content[:scan]):
                 size = header.width * header.height * crops.preprocess.shape[0]
                 return PlainJpeg(np.frombuffer(content, np.uint8, end.end()), size)
     return None
@@ -81,6 +83,24 @@ def _is_plain(header: Any, crops: RandomCrops) -> bool:
         and min(header.size) < 2 * crops.least_side
         and crops.is_modest(header)
     )
+
+
+def _has_sound_tables(header: Any, start: bytes) -> bool:
+    """Whether a file has Huffman tables, and libjpeg can decode one pixel with its header.
+
+    nvJPEG would make do with the tables of an earlier file.
+    """
+    in_thumbnails = sum(segment.count(_HUFFMAN_TABLE) for _, segment in header.applist)
+    frame = _BASELINE_FRAME.pack(0xFFC0, 8 + 3 * header.layers, 8, header.height, header.width)
+    before, found, after = start.rpartition(frame)
+    if not found or start.count(_HUFFMAN_TABLE) <= in_thumbnails:
+        return False
+    one_pixel = before + frame[:-4] + b"\0\1\0\1" + after + _END_OF_IMAGE
+    try:
+        Image.frombytes(header.mode, (1, 1), one_pixel, "jpeg", header.mode, "")
+    except ValueError:
+        return False
+    return True
 
 
 def _decode(files: Sequence[Pixels], crops: RandomCrops, device: torch.device) -> list[Tensor]:

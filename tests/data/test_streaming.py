@@ -25,7 +25,6 @@ from qnet.data.order import Order
 from qnet.data.readers.paths import image_files
 from qnet.data.streaming import Streaming, stream
 from qnet.data.transfer import pinned, shared_array
-from qnet.errors import DataError
 from qnet.gpu.context import side_stream
 from qnet.images import EncodedImage
 from qnet.train.feed import training_batches
@@ -68,12 +67,15 @@ AWKWARD = {
     "CMYK": saved(picture(5).convert("CMYK")),
     "PNG": saved(picture(6).convert("RGBA"), "PNG"),
     "progressive": saved(picture(7), progressive=True),
+    "no Huffman tables": saved(picture(10)).replace(b"\xff\xc4", b"\xff\xfe"),  # as from webcams
     "large": saved(picture(8, (400, 300))),
     "long": saved(picture(9, (4000, 100))),
 }
 DAMAGED = {
     "empty": b"",
     "cut in the header": WHOLE[:100],
+    "no quantization tables": WHOLE.replace(b"\xff\xdb", b"\xff\xfe"),  # They become comments.
+    "a wrong Huffman table": WHOLE.replace(b"\xff\xc4\0\x1f\0\0", b"\xff\xc4\0\x1f\0\7"),
     "cut in the scan": WHOLE[:-500],
     "a marker in the scan": WHOLE[:-500] + b"\xff\xc0" + WHOLE[-498:-2],
 }
@@ -114,10 +116,10 @@ def assert_alike(actual, expected):
 def test_neither_the_cache_nor_resuming_changes_a_pixel(device, workers, least_area):
     split = split_of([*PLAIN.values(), *AWKWARD.values()])
     fresh = joined(batches(split, range(8), Streaming(0), "cpu", least_area))
-    assert fresh[0].shape == (96, 24, 32, 3)
+    assert fresh[0].shape == (104, 24, 32, 3)
     for first in (0, 5):
         found = joined(batches(split, range(first, 8), Streaming(workers, 0.5), device, least_area))
-        assert_same(found, [column[12 * first :] for column in fresh])
+        assert_same(found, [column[13 * first :] for column in fresh])
 
 
 def test_kept_images_are_not_read_again_and_very_long_ones_are_not_kept(monkeypatch):
@@ -262,14 +264,17 @@ def test_the_gpu_decodes_grey_sets(gpu_decodes):
 
 
 @pytest.mark.gpu
-def test_what_nvjpeg_refuses_is_left_to_the_cpu(gpu_decodes):
-    no_tables = WHOLE.replace(b"\xff\xdb", b"\xff\xfe")  # They become comments.
-    settings, split = Streaming(0, use_gpu=True), split_of([no_tables, WHOLE], Skipped())
-    found = joined(batches(split, range(2), settings, "cuda"))
+def test_what_nvjpeg_refuses_is_left_to_the_cpu(gpu_decodes, monkeypatch):
+    def refusing(files, *rest, decode=nvjpeg._decode):
+        if any(file.tobytes() == PLAIN["grey"] for file in files):
+            raise RuntimeError("planted")
+        return decode(files, *rest)
+
+    monkeypatch.setattr(nvjpeg, "_decode", refusing)
+    split = split_of(list(PLAIN.values()))
+    found = joined(batches(split, range(2), Streaming(0, use_gpu=True), "cuda"))
     assert_alike(found, joined(batches(split, range(2), Streaming(0))))
-    assert gpu_decodes == [1, 1]
-    with pytest.raises(DataError, match=r"^0\.jpg cannot be decoded"):
-        joined(batches(replace(split, skipped=None), range(1), settings, "cuda"))
+    assert gpu_decodes == [len(PLAIN) - 1] * 2
 
 
 @pytest.mark.gpu
