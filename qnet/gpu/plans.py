@@ -162,7 +162,7 @@ class _Sequence:
             for t in new
         ]
         self._offsets = [t.storage_offset() * t.element_size() for t in scratch]
-        ends = [offset + t.nbytes for offset, t in zip(self._offsets, scratch, strict=True)]
+        ends = [int(at) + t.nbytes for at, t in zip(self._offsets, scratch, strict=True)]
         self._workspace = partial(
             default_pool(device).workspace, (max(ends, default=0),), torch.uint8
         )
