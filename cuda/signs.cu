@@ -16,8 +16,11 @@ struct Halving {
   __device__ bool has_column_beside(int x) const { return (x | 1) < width; }
 };
 
+// SHIFT is 1 to add the vector, -1 to subtract it as a threshold, and 0 without one.
 __device__ inline Vector<float, 8> shifts(const Rows& rows, const float* shift) {
-  return HAS_SHIFT ? rows.vector(shift) : Vector<float, 8>{};
+  auto by = SHIFT ? rows.vector(shift) : Vector<float, 8>{};
+  if (SHIFT < 0) EACH_CHANNEL(c) by.at[c] = -by.at[c];
+  return by;
 }
 
 extern "C" __global__ void ROW_BOUNDS pack_shifted(int64 count, int channels, uint64* words,
@@ -103,10 +106,10 @@ extern "C" __global__ void ROW_BOUNDS sign_gradients(int64 count, int channels, 
       const float g = widen(fetched.grad.at[c]);
       if (POLYNOMIAL) results[c] = distance < 1 ? g * (2 - 2 * distance) : 0;
       if (!POLYNOMIAL) results[c] = distance <= window ? g : 0;
-      sums[0][c] += results[c];
+      sums[0][c] += SHIFT * results[c];
       if (SHORTCUT != kNone) results[c] += fetched.share * widen(fetched.carried.at[c]);
     }
     rows.store(out, row, results);
   });
-  if (HAS_SHIFT) rows.store_sums<1>(partials, sums);
+  if (SHIFT) rows.store_sums<1>(partials, sums);
 }

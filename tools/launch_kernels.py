@@ -96,9 +96,9 @@ def convolutions(form: str) -> None:
 
 def around_signs(dtype: torch.dtype, channels: int) -> None:
     x, grad, shift = *(images(dtype, 5, channels, 7, 9) for _ in range(2)), torch.randn(channels)
-    compare("unpack_signs", compare("pack_shifted", x, shift), channels, dtype)
+    compare("unpack_signs", compare("pack_shifted", x, shift, 1), channels, dtype)
     for carried in (None, x, compare("halve", x)):
-        compare("sign_gradients", x, shift, grad, carried, 1.0, True)
+        compare("sign_gradients", x, shift, -1, grad, carried, 1.0, True)
     for weight in (x.float(), x.float().contiguous()):
         compare("latent_gradient", weight, grad, 1.0, True)
 

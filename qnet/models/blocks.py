@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from qnet.models.parts import chain, conv, pooled_shortcut, projection
 from qnet.nn import RPReLU, Shift
 from qnet.nn.fusion import residual_unit
-from qnet.nn.norm import BatchNorm, normalize
+from qnet.nn.norm import BatchNorm2d, normalize
 
 EXPANSION = 4  # of a bottleneck's output
 
@@ -40,11 +40,11 @@ class Basic(Block):
         self.depth, out = len(shapes), shapes[-1][1]
         for number, shape in enumerate(shapes, 1):
             self.add_module(f"conv{number}", conv(*shape))
-            self.add_module(f"bn{number}", BatchNorm(shape[1]))
+            self.add_module(f"bn{number}", BatchNorm2d(shape[1]))
             self.add_module(f"act{number}", nn.ReLU())
         self.shortcut: nn.Module = nn.Identity()
         if stride > 1 or channels != out:
-            self.shortcut = chain(**projection(channels, out, stride), bn=BatchNorm(out))
+            self.shortcut = chain(**projection(channels, out, stride), bn=BatchNorm2d(out))
 
     def forward(self, x: Tensor) -> Tensor:
         y = x
@@ -66,7 +66,7 @@ class PreAct(Block):
         shapes = _shapes(channels, width, stride, bottleneck)
         self.depth, out = len(shapes), shapes[-1][1]
         for number, shape in enumerate(shapes, 1):
-            self.add_module(f"bn{number}", BatchNorm(shape[0]))
+            self.add_module(f"bn{number}", BatchNorm2d(shape[0]))
             self.add_module(f"act{number}", nn.ReLU())
             self.add_module(f"conv{number}", conv(*shape))
         changes_shape = stride > 1 or channels != out
@@ -102,7 +102,7 @@ class Unit(Block):
         self.shift = Shift(shape[0]) if react else nn.Identity()
         self.clip = nn.Hardtanh()
         self.conv = conv(*shape)
-        self.bn = BatchNorm(shape[1])
+        self.bn = BatchNorm2d(shape[1])
         self.shortcut = shortcut
         self.act = RPReLU(shape[1]) if react else nn.Identity()
 

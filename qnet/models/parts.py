@@ -5,7 +5,7 @@ from collections import OrderedDict
 from torch import nn
 
 from qnet.nn.fusion import Stem
-from qnet.nn.norm import BatchNorm
+from qnet.nn.norm import BatchNorm2d
 
 _ONEDNN_BLOCK = 16  # channels, with AVX-512
 
@@ -35,7 +35,7 @@ def make_stem(kind: str, block: str, channels_in: int, channels_out: int) -> nn.
     is_large = kind == "imagenet"
     layers = chain(
         conv=conv(channels_in, channels_out, *((7, 2) if is_large else (3, 1))),
-        bn=BatchNorm(channels_out),
+        bn=BatchNorm2d(channels_out),
         act=nn.ReLU() if block == "basic" or (block == "preact" and is_large) else None,
         pool=nn.MaxPool2d(3, 2, 1) if is_large else None,
     )
@@ -51,5 +51,5 @@ def pooled_shortcut(channels_in: int, channels_out: int, stride: int) -> nn.Modu
     return chain(
         pool=nn.AvgPool2d(stride, ceil_mode=True, count_include_pad=False) if stride > 1 else None,
         conv=conv(channels_in, channels_out, 1) if projects else None,
-        bn=BatchNorm(channels_out) if projects else None,
+        bn=BatchNorm2d(channels_out) if projects else None,
     )

@@ -9,7 +9,7 @@ from qnet.errors import ArgumentError, suggest
 from qnet.models.blocks import EXPANSION, Block, make_block
 from qnet.models.parts import chain, make_stem
 from qnet.nn.fusion import fuse
-from qnet.nn.norm import BatchNorm
+from qnet.nn.norm import BatchNorm2d
 from qnet.nn.precision import Precision, Rules, assign
 from qnet.nn.quantizers import Choice
 from qnet.nn.replacement import replace_layers
@@ -116,8 +116,8 @@ def _float_resnet(
 def _head(block: str, channels: int) -> nn.Module:
     pool, flatten = nn.AdaptiveAvgPool2d(1), nn.Flatten()
     if block == "preact":
-        return chain(bn=BatchNorm(channels), act=nn.ReLU(), pool=pool, flatten=flatten)
-    return chain(pool=pool, bn=None if block == "basic" else BatchNorm(channels), flatten=flatten)
+        return chain(bn=BatchNorm2d(channels), act=nn.ReLU(), pool=pool, flatten=flatten)
+    return chain(pool=pool, bn=None if block == "basic" else BatchNorm2d(channels), flatten=flatten)
 
 
 def _drop_activations_before_signs(model: nn.Module, precisions: dict[str, Precision]) -> None:

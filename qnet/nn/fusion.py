@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from qnet.gpu.kernels.stems import CONVOLUTION, POOL, suits_stem
 from qnet.nn.eligibility import are_vectors, is_channels_last, is_fusing, is_plain
 from qnet.nn.layers import QConv2d, conv_window
-from qnet.nn.layout import prefer_channels_last
-from qnet.nn.norm import BatchNorm, chain_state, learns_by_batch, normalize
+from qnet.nn.layout import prefer_channels_last, users_code
+from qnet.nn.norm import BatchNorm2d, chain_state, learns_by_batch, normalize
 from qnet.nn.react import Shift
 from qnet.ops import backend, fused
 from qnet.ops.binary import product_dtype
@@ -19,9 +19,13 @@ _POOL_OPTIONS = POOL.kernel[0], POOL.stride[0], POOL.padding[0], POOL.dilation[0
 
 def fuse(model: nn.Module) -> None:
     """Let any model train on the fused kernels. Its state dict and its results stay the same."""
+    # A write through `.data` leaves no trace, so a convolution's output might not be what it was.
+    uses_data = any("data" in code.co_names for m in model.modules() for code in users_code(m))
     for module in model.modules():
         if type(module) is nn.BatchNorm2d:
-            module.__class__ = BatchNorm
+            module.__class__ = BatchNorm2d
+        if isinstance(module, BatchNorm2d):
+            module.recomputes_input = not uses_data
     prefer_channels_last(model)
 
 
@@ -61,7 +65,7 @@ def _sign_conv(shift: Any, conv: Any, x: Tensor) -> tuple[fused.ConvOptions, fus
 def _fused_unit(parts: Any, options: fused.ConvOptions, operands: fused.Operands) -> Tensor:
     norm, act, x = parts["bn"], parts["act"], operands.x
     branch = list(parts["shortcut"]._modules.values())
-    if not branch and _keeps_shape(options, operands) and is_plain(norm, BatchNorm):
+    if not branch and _keeps_shape(options, operands) and is_plain(norm, BatchNorm2d):
         channels, device = x.shape[1], x.device
         state = chain_state(norm, act, channels, device)
         if state and learns_by_batch(norm, device) and x.numel() > channels:
@@ -113,7 +117,7 @@ class Stem(nn.Sequential):
     def _state(self, x: Tensor) -> list[Tensor]:
         """The BatchNorm's tensors, or none if the op cannot stand in for these layers."""
         layers: Any = list(self)
-        kinds = [nn.Conv2d, BatchNorm, *([nn.ReLU] if len(layers) == 4 else []), nn.MaxPool2d]
+        kinds = [nn.Conv2d, BatchNorm2d, *([nn.ReLU] if len(layers) == 4 else []), nn.MaxPool2d]
         if len(layers) != len(kinds) or not all(map(is_plain, layers, kinds)):
             return []
         conv, norm, *_, pool = layers

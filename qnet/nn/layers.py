@@ -174,8 +174,8 @@ class QConv2d(QLayer, nn.Conv2d):
         options, operands = problem
         if not is_channels_last(input):
             operands = operands._replace(x=fused.ToChannelsLast.apply(input))
-            return fused.SignConv.apply(options, False, *operands)[0].contiguous()
-        y, _, *bits = fused.SignConv.apply(options, False, *operands)
+            return fused.SignConv.apply(options, None, *operands)[0].contiguous()
+        y, _, *bits = fused.SignConv.apply(options, None, *operands)
         if not torch.compiler.is_compiling() and y.requires_grad and not fused.is_worth_keeping(y):
             _origins[y] = y._version, fused.Origin(options, (*operands, *bits))
         return y
@@ -192,13 +192,16 @@ class QConv2d(QLayer, nn.Conv2d):
         modules: Any = self._modules
         act, quantizer = modules.get("act_quantizer"), modules.get("weight_quantizer")
         weight, bias, channels, device = self.weight, self.bias, x.shape[1], x.device
+        direction = 1
         if shift is None and is_plain(act, Shifted):
             if act.is_observing:
                 with torch.no_grad():  # Fit the threshold, and keep nothing for a backward pass.
                     act(x)
             if not (act.is_calibrated and are_vectors([act.threshold], channels, device)):
                 return None
-            act, shift = act.sign, -act.threshold
+            # A later call in the pass that fits it would change what the backward pass sees.
+            shift = act.threshold.clone() if act.is_observing else act.threshold
+            act, direction = act.sign, -1
         of_input, of_weight = _surrogate(act), _surrogate(quantizer)
         if (
             of_input is None
@@ -214,7 +217,7 @@ class QConv2d(QLayer, nn.Conv2d):
         left, right, top, bottom = self._reversed_padding_repeated_twice
         window = *weight.shape[2:], *self.stride, top, bottom, left, right, *self.dilation
         dtype = product_dtype(x, weight)
-        options = fused.ConvOptions(window, self.pad_value, dtype, of_input, of_weight)
+        options = fused.ConvOptions(window, self.pad_value, dtype, of_input, of_weight, direction)
         return options, fused.Operands(x, shift, weight, scale, bias)
 
     def float_product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -283,7 +286,9 @@ def origin_of(y: Tensor) -> fused.Origin | None:
     if torch.compiler.is_compiling() or fused.is_worth_keeping(y):
         return None
     version, origin = _origins.pop(y, (None, None))
-    return origin if origin and version == y._version else None
+    # A checkpoint that starts at `y` must save the same tensors when it runs again.
+    is_watched = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return origin if origin and version == y._version and not is_watched else None
 
 
 def _surrogate(quantizer: Any) -> fused.Surrogate | None:

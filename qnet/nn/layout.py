@@ -5,8 +5,13 @@ each way. Converting the model's input instead costs one copy in all. That is do
 trial shows that no code in the model, such as a `view`, depends on the layout.
 """
 
+import dis
+import inspect
+import random
+from types import CodeType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -62,19 +67,45 @@ class ChannelsLastInput:
         return type(self), ()  # A copy makes its own trial.
 
 
+def users_code(module: nn.Module) -> list[CodeType]:
+    """The methods that a module has from classes other than torch's and qnet's, but `__init__`."""
+    classes = (
+        c for c in type(module).__mro__ if c.__module__.split(".")[0] not in ("torch", "qnet")
+    )
+    methods = (value for c in classes for name, value in vars(c).items() if name != "__init__")
+    return [inspect.unwrap(m).__code__ for m in methods if inspect.isfunction(m)]
+
+
 def _is_unnoticed(model: nn.Module, x: Tensor) -> bool:
     """Whether a copy of the model runs channels-last, and hands out no tensor in that layout."""
     sample = x.detach()[:_TRIAL_IMAGES].clone(memory_format=torch.channels_last)
+    states, called = (random.getstate(), np.random.get_state()), set[nn.Module]()
     try:
-        trial, before = copy_of(model), sample.clone()
+        called.add(trial := copy_of(model))
         for module in trial.modules():
             module.training &= not isinstance(module, _BatchNorm)  # It may wait for other ranks.
+            if users_code(module):
+                module.register_forward_pre_hook(lambda module, _: called.add(module))
         with torch.no_grad(), torch.random.fork_rng([x.device] if x.is_cuda else []):
-            results = [trial.forward(sample)]
+            output = trial.forward(given := sample.clone())
     except Exception:  # It is the user's code. A fault of its own shows again in the real call.
         return False
-    for module in trial.modules():
-        results += [value for name, value in vars(module).items() if name != "_parameters"]
-    tensors = [value for value in tree_leaves(results) if isinstance(value, Tensor)]
-    is_understood = all(isinstance(value, Tensor | None) for value in tree_leaves(results[0]))
-    return is_understood and all(t.is_contiguous() for t in tensors) and torch.equal(sample, before)
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+    kept = [v for m in trial.modules() for name, v in vars(m).items() if name != "_parameters"]
+    return (
+        all(isinstance(value, Tensor | None) for value in tree_leaves(output))
+        and all(t.is_contiguous() for t in tree_leaves([output, kept]) if isinstance(t, Tensor))
+        and torch.equal(given, sample)
+        and not any(_has_untried_view(module, module in called) for module in trial.modules())
+    )
+
+
+def _has_untried_view(module: nn.Module, was_called: bool) -> bool:
+    """Whether its code has a `view` that the trial may have missed."""
+    return any(
+        not was_called or any("_IF_" in step.opname for step in dis.get_instructions(code))
+        for code in users_code(module)
+        if {"view", "view_as"} & set(code.co_names)
+    )

@@ -13,11 +13,13 @@ from qnet.nn.react import RPReLU, Shift
 from qnet.ops.fused import Normalize, NormOptions, Origin, passes_for
 
 
-class BatchNorm(nn.BatchNorm2d):
+class BatchNorm2d(nn.BatchNorm2d):
     """An `nn.BatchNorm2d` that runs on qnet's kernels where it can.
 
     It falls back on its running statistics when a batch holds only one value a channel.
     """
+
+    recomputes_input = False  # whether it may keep the bits behind a `QConv2d`'s output instead
 
     @fx_leaf
     def forward(self, input: Tensor) -> Tensor:
@@ -37,7 +39,7 @@ def normalize(
     origin: Origin | None = None,
 ) -> Tensor:
     """`act(norm(y) + shortcut)`, in one op where that changes nothing but the speed."""
-    if is_plain(norm, BatchNorm) and (state := _state_for(norm, act, y)):
+    if is_plain(norm, BatchNorm2d) and (state := _state_for(norm, act, y)):
         kind = y.dtype, y.shape, y.device
         if shortcut is None or (shortcut.dtype, shortcut.shape, shortcut.device) == kind:
             return _fused(norm, state, type(act) is nn.ReLU, y, shortcut, origin)
@@ -95,4 +97,5 @@ def _fused(
         running = torch.stack(state[:2])
         return passes_for(y).normalize(y, shortcut, running, state[3:], norm.eps, relu)
     options = NormOptions(norm.eps, norm.momentum, relu)
-    return Normalize.apply(origin or origin_of(y), options, y, shortcut, *state)
+    origin = origin or (origin_of(y) if norm.recomputes_input else None)
+    return Normalize.apply(origin, options, y, shortcut, *state)

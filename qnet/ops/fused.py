@@ -38,10 +38,11 @@ class ConvOptions(NamedTuple):
     dtype: torch.dtype  # of the output
     of_input: Surrogate
     of_weight: Surrogate | None  # None for a weight that is quantized already
+    direction: int  # of the shift: -1 for a threshold
 
 
 class Operands(NamedTuple):
-    """Those of `conv2d(sign(x + shift), sign(weight) * scale, bias)`.
+    """Those of `conv2d(sign(x ± shift), sign(weight) * scale, bias)`.
 
     As in `binary_conv2d`, `scale` gets its gradient through a weight of ±`scale`.
     """
@@ -83,19 +84,20 @@ def is_worth_keeping(y: Tensor) -> bool:
 class SignConv(Function):
     """The convolution of `Operands`, a shortcut's input, and both signs as bits.
 
-    The shortcut gets `x` or, if `halves`, its 2×2 averages. Its gradient comes back here, so that
-    it joins the sign's without a pass of its own.
+    A shortcut gets `x` or, if `halves`, its 2×2 averages; `None` means that there is none. Its
+    gradient comes back here, so that it joins the sign's without a pass of its own.
     """
 
     @staticmethod
-    def forward(ctx: Any, options: ConvOptions, halves: bool, *operands: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, options: ConvOptions, halves: bool | None, *operands: Any) -> Any:
         run, x = passes_for(operands[0]), operands[0]
         y, bits, weight_bits = _sign_conv(run, options, *operands)
         _keep(ctx, options, *operands, bits, weight_bits)
         ctx.mark_non_differentiable(bits, weight_bits)
         ctx.set_materialize_grads(False)  # Zeros for the others would cost a launch each.
         ctx.result = y.shape
-        return y, run.halve(x) if halves else x.view_as(x), bits, weight_bits
+        carried = None if halves is None else run.halve(x) if halves else x.view_as(x)
+        return y, carried, bits, weight_bits
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, carried: Tensor | None, *_: None) -> Gradients:
@@ -103,7 +105,8 @@ class SignConv(Function):
         if grad is None:
             grad = origin[0].new_zeros(ctx.result, dtype=ctx.options.dtype)
         run, grad = _receive(grad)
-        return None, None, *_conv_gradients(run, ctx.options, origin, grad, carried, needs)
+        signs = list(_signs(run, ctx.options, *origin))
+        return None, None, *_conv_gradients(run, ctx.options, origin, signs, grad, carried, needs)
 
 
 class Normalize(Function):
@@ -131,9 +134,12 @@ class Normalize(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        (run, grad), saved, count = _receive(grad), ctx.saved_tensors, _ORIGIN if ctx.options else 1
-        y = _convolve_again(run, ctx.options, saved[:count]) if ctx.options else saved[0]
-        grad_y, inner, sums = _norm_gradients(run, ctx.norm, grad, y, *saved[count:])
+        run, grad = _receive(grad)
+        if ctx.options is None:
+            gradients = _norm_gradients(run, ctx.norm, grad, *ctx.saved_tensors)
+        else:
+            gradients = _gradients_again(run, (ctx.options, ctx.norm), grad, *ctx.saved_tensors)
+        grad_y, inner, sums = gradients
         of_shortcut = inner if ctx.needs_input_grad[3] else None
         return None, None, grad_y, of_shortcut, None, None, None, *sums.unbind()
 
@@ -152,14 +158,9 @@ class ResidualUnit(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        (run, grad), saved = _receive(grad), ctx.saved_tensors
-        origin, (y, moments, *vectors) = saved[:_ORIGIN], saved[_ORIGIN:]
-        if y is None or torch.is_grad_enabled():
-            y = _convolve_again(run, ctx.options, origin)
-        shortcut = origin[0] if has_activation(vectors, ctx.norm.relu) else None
-        grad, inner, sums = _norm_gradients(run, ctx.norm, grad, y, shortcut, moments, *vectors)
-        del y
-        gradients = _conv_gradients(run, ctx.options, origin, grad, inner, ctx.needs_input_grad[2:])
+        (run, grad), saved, needs = _receive(grad), ctx.saved_tensors, ctx.needs_input_grad[2:]
+        grad, inner, sums, *signs = _unit_gradients(run, (ctx.options, ctx.norm), grad, *saved)
+        gradients = _conv_gradients(run, ctx.options, saved, signs, grad, inner, needs)
         return None, None, *gradients, None, None, None, *sums.unbind()
 
 
@@ -229,7 +230,7 @@ def _sequence(passes: Callable[..., Any]) -> Callable[..., Any]:
 @_sequence
 def _sign_conv(run: ModuleType, options: ConvOptions, *operands: Any) -> tuple[Tensor, ...]:
     x, shift, weight, scale, bias = operands
-    bits, weight_bits = run.pack_shifted(x, shift), run.pack_weights(weight)
+    bits, weight_bits = run.pack_shifted(x, shift, options.direction), run.pack_weights(weight)
     y = run.packed_conv2d(bits, weight_bits, scale, bias, x.shape[1], *options[:3])
     return y, bits, weight_bits
 
@@ -267,57 +268,75 @@ def _norm_gradients(
 
 
 @_sequence
-def _unpack(run: ModuleType, kind: tuple[int, torch.dtype], *packed: Tensor) -> list[Tensor]:
-    return [run.unpack_signs(bits, *kind) for bits in packed]
+def _gradients_again(
+    run: ModuleType, options: tuple[ConvOptions, NormOptions], grad: Tensor, *saved: Any
+) -> Any:
+    """`_norm_gradients`, with the tensors of its `Origin` in place of `y`."""
+    conv, (x, _, _, scale, bias, bits, weight_bits) = options[0], saved[:_ORIGIN]
+    if torch.is_grad_enabled():
+        (x, weight), window = _signs(run, conv, *saved[:_ORIGIN]), Window.from_list(conv.window)
+        y = binary_conv2d(x, weight, bias, scale=scale, window=window, pad_value=conv.pad_value)
+    else:
+        y = run.packed_conv2d(bits, weight_bits, scale, bias, x.shape[1], *conv[:3])
+    return _norm_gradients(run, options[1], grad, y, *saved[_ORIGIN:])
+
+
+@_sequence
+def _unit_gradients(
+    run: ModuleType, options: tuple[ConvOptions, NormOptions], grad: Tensor, *saved: Any
+) -> Any:
+    """All that comes before the convolution's own gradients: `_norm_gradients` and `_signs`."""
+    origin, (y, moments, *vectors) = saved[:_ORIGIN], saved[_ORIGIN:]
+    rest = origin[0] if has_activation(vectors, options[1].relu) else None, moments, *vectors
+    if y is None or torch.is_grad_enabled():
+        gradients = _gradients_again(run, options, grad, *origin, *rest)
+    else:
+        gradients = _norm_gradients(run, options[1], grad, y, *rest)
+    return *gradients, *_signs(run, options[0], *origin)
+
+
+@_sequence
+def _signs(run: ModuleType, options: ConvOptions, *origin: Any) -> tuple[Tensor, Tensor]:
+    """The quantized input and weight."""
+    x, shift, weight, _, _, bits, weight_bits = origin
+    if torch.is_grad_enabled():
+        x = x if shift is None else x + options.direction * shift[:, None, None]
+        weight = weight if options.of_weight is None else sign(weight, *options.of_weight)
+        return sign(x, *options.of_input).to(options.dtype), weight.to(options.dtype)
+    kind = x.shape[1], options.dtype
+    weight = weight if options.of_weight is None else run.unpack_signs(weight_bits, *kind)
+    return run.unpack_signs(bits, *kind), weight
 
 
 @_sequence
 def _through_signs(run: ModuleType, options: ConvOptions, *tensors: Any) -> Gradients:
     """The gradients of `x`, `shift` and `weight`, from those of their signs that are given."""
     x, shift, weight, grad_x, carried, grad_weight = tensors
-    of_input = (
-        [] if grad_x is None else run.sign_gradients(x, shift, grad_x, carried, *options.of_input)
-    )
+    of_input, shifted = [], (x, shift, options.direction)
+    if grad_x is not None:
+        of_input = run.sign_gradients(*shifted, grad_x, carried, *options.of_input)
     if grad_weight is not None and options.of_weight is not None:
         grad_weight = run.latent_gradient(weight, grad_weight, *options.of_weight)
     return *[*of_input, None, None][:2], grad_weight
-
-
-def _signs(run: ModuleType, options: ConvOptions, origin: Sequence[Any]) -> Sequence[Tensor]:
-    """The quantized input and weight."""
-    x, shift, weight, _, _, bits, weight_bits = origin
-    if torch.is_grad_enabled():
-        x = sign(x if shift is None else x + shift[:, None, None], *options.of_input)
-        weight = weight if options.of_weight is None else sign(weight, *options.of_weight)
-        return x.to(options.dtype), weight.to(options.dtype)
-    if options.of_weight is None:
-        return run.unpack_signs(bits, x.shape[1], options.dtype), weight
-    return _unpack(run, (x.shape[1], options.dtype), bits, weight_bits)
-
-
-def _convolve_again(run: ModuleType, options: ConvOptions, origin: Sequence[Any]) -> Tensor:
-    x, _, _, scale, bias, bits, weight_bits = origin
-    if not torch.is_grad_enabled():
-        return run.packed_conv2d(bits, weight_bits, scale, bias, x.shape[1], *options[:3])
-    (x, weight), window = _signs(run, options, origin), Window.from_list(options.window)
-    return binary_conv2d(x, weight, bias, scale=scale, window=window, pad_value=options.pad_value)
 
 
 def _conv_gradients(
     run: ModuleType,
     options: ConvOptions,
     origin: Sequence[Any],
+    signs: list[Tensor],
     grad: Tensor,
     carried: Tensor | None,
     needs: Sequence[bool],
 ) -> Gradients:
-    """Those of the `Operands`. `carried` is the gradient of the shortcut's input."""
+    """Those of the `Operands`. `carried` is the gradient of the shortcut's input.
+
+    It empties `signs`, so that their memory is free for the results.
+    """
     (x, shift, weight), needed = origin[:3], (needs[0] or needs[1], needs[2], needs[4])
-    signs, weight_signs = _signs(run, options, origin)
     grad_x, grad_weight, grad_bias = convolution_gradients(
-        grad, signs, weight_signs, options.window, 1, options.pad_value, needed
+        grad, signs.pop(0), signs.pop(), options.window, 1, options.pad_value, needed
     )
-    del signs, weight_signs
     if grad_x is not None and grad_x.dtype != x.dtype:
         grad_x = grad_x.to(x.dtype)
     grad_x, grad_shift, grad_weight = _through_signs(

@@ -53,7 +53,7 @@ def every_kernel():
     yield from (crop_kernel(3, "bilinear"), crop_kernel(1, "bicubic"))
     yield from sum_kernels().values()
     yield from norm_kernels(torch.bfloat16, "kRPReLU", True).values()
-    yield from sign_kernels(torch.float16, True, True, "kHalved").values()
+    yield from sign_kernels(torch.float16, -1, True, "kHalved").values()
     yield from (steps_kernel(torch.float32, steps), conv_steps_kernel(SHAPES[0], steps)[1])
     for name in ("stem_pool", "stem_gradient"):
         yield stem_kernel(name, torch.bfloat16, torch.float32, (3, 30, 30), True, 64)

@@ -319,6 +319,39 @@ def test_a_changed_output_is_kept_and_not_computed_again(fusing_device, monkeypa
     assert_alike(outcome(model, x), unfused(model, x))
 
 
+class Shuffles(Users):
+    def forward(self, x):
+        x = self.convs[0](self.first(x))
+        if len(x) > 2:  # which a trial's batch is not
+            x = x.view(len(x), -1).view_as(x)
+        return self.last(self.norms[0](x).flatten(1))
+
+
+class Clamps(Users):
+    def forward(self, x):
+        y = self.convs[0](self.first(x))
+        y.data.clamp_(-3, 3)
+        return self.last(self.norms[0](y).flatten(1))
+
+
+class Checkpoints(Users):
+    def forward(self, x):
+        y = checkpoint(self.norms[0], self.convs[0](self.first(x)), use_reentrant=False)
+        return self.last(y.flatten(1))
+
+
+@pytest.mark.parametrize("kind", [Shuffles, Clamps, Checkpoints])
+def test_what_a_users_code_does_between_layers_is_kept(fusing_device, monkeypatch, kind):
+    monkeypatch.setattr(fused, "_LARGEST_KEPT_BYTES", 0)
+    model = kind(None)
+    del model.convs[1], model.norms[1]
+    with pytest.warns(qnet.QNetWarning):
+        model = qnet.quantize(model).to(fusing_device)
+    assert type(model.norms[0]).__name__ == "BatchNorm2d"
+    x = torch.randn(4, 3, 6, 6, device=fusing_device)
+    assert_alike(outcome(model, x), unfused(model, x))
+
+
 def test_debug_mode_names_the_layer_in_a_backward_pass(fusing_device, monkeypatch):
     model, names = network(fusing_device)[:2], []
 

@@ -55,8 +55,8 @@ def test_fused_passes_past_2_to_the_31_elements():
     for run in (
         lambda x: passes.normalize(x, x, moments, vectors, 1e-5, False),
         lambda x: passes.activation_gradients(x, x, x, moments, vectors, 1e-5, False)[1],
-        lambda x: passes.unpack_signs(passes.pack_shifted(x, vectors[0]), 64, x.dtype),
-        lambda x: passes.sign_gradients(x, None, x, passes.halve(x), 1.0, True)[0],
+        lambda x: passes.unpack_signs(passes.pack_shifted(x, vectors[0], 1), 64, x.dtype),
+        lambda x: passes.sign_gradients(x, None, 1, x, passes.halve(x), 1.0, True)[0],
     ):
         assert (run(whole).unflatten(0, (repeats, -1)) == run(part)).all()
     del whole

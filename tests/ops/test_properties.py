@@ -110,14 +110,14 @@ def test_the_passes_around_a_sign(seed):
     new = images(draw, dtype)
     x, grad = new(), new()
     channels, halved = x.shape[1], passes.halve(new())
-    shift = draw.choice([None, torch.randn(2 * channels + 1, device="cuda")[1::2]])
+    shift = draw.choice([None, torch.randn(2 * channels + 1, device="cuda")[1::2]]), (-1) ** seed
     carried, weight = draw.choice([None, new(), halved]), tensor(draw, dtype, 24, channels, 3, 3)
     surrogate = draw.uniform(0.1, 2), draw.random() < 0.5
     window, bias = Window((3, 3), (2, 1), (1, 1, 1, 1)).as_list(), torch.randn(24, device="cuda")
     latent, options = tensor(draw, torch.float32, *weight.shape), (channels, window, seed % 3 - 1)
 
     def run():
-        bits, weight_bits = passes.pack_shifted(x, shift), passes.pack_weights(weight)
+        bits, weight_bits = passes.pack_shifted(x, *shift), passes.pack_weights(weight)
         return [
             bits,
             passes.unpack_signs(bits, channels, dtype),
@@ -125,11 +125,11 @@ def test_the_passes_around_a_sign(seed):
             passes.packed_conv2d(bits, weight_bits, bias, bias, *options, dtype),
             passes.latent_gradient(latent, weight, *surrogate),
             passes.halve(x),
-            passes.sign_gradients(x, shift, grad, carried, *surrogate)[0],
+            passes.sign_gradients(x, *shift, grad, carried, *surrogate)[0],
         ]
 
     assert_equal_to_the_reference(run)
-    assert_near_the_reference(lambda: passes.sign_gradients(x, shift, grad, carried, *surrogate))
+    assert_near_the_reference(lambda: passes.sign_gradients(x, *shift, grad, carried, *surrogate))
 
 
 @pytest.mark.parametrize("seed", range(18))

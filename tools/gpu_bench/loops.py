@@ -13,7 +13,7 @@ import qnet
 from gpu_bench.rows import Row
 from qnet.memory import default_pool
 
-ROUNDS, STEPS = 7, 10
+ROUNDS, STEPS = 5, 20
 SMALL_BATCH = 32
 
 

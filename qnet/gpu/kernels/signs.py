@@ -18,7 +18,7 @@ from qnet.gpu.plans import Launch, plan
 
 @cache
 def sign_kernels(
-    dtype: torch.dtype, has_shift: bool = False, polynomial: bool = False, shortcut: str = "kNone"
+    dtype: torch.dtype, shift: int = 0, polynomial: bool = False, shortcut: str = "kNone"
 ) -> dict[str, Kernel]:
     shifted: dict[str, Parameter] = {"x": dtype, "shift": torch.float32}
     size: dict[str, Parameter] = {"height": np.int32, "width": np.int32}
@@ -36,13 +36,13 @@ def sign_kernels(
             **size,
         },
     }
-    options = {"HAS_SHIFT": int(has_shift), "POLYNOMIAL": int(polynomial), "SHORTCUT": shortcut}
+    options = {"SHIFT": shift, "POLYNOMIAL": int(polynomial), "SHORTCUT": shortcut}
     return row_kernels("signs.cu", dtype, signatures, **options)
 
 
 @plan
-def _signs(shape: Sequence[int], dtype: torch.dtype, device: torch.device, has_shift: bool) -> Rows:
-    kernels = sign_kernels(dtype, has_shift)
+def _signs(shape: Sequence[int], dtype: torch.dtype, device: torch.device, shift: int) -> Rows:
+    kernels = sign_kernels(dtype, shift)
     return Rows({name: kernels[name] for name in ("pack_shifted", "unpack_signs")}, shape, device)
 
 
@@ -57,20 +57,20 @@ def _gradients(
     shape: torch.Size,
     dtype: torch.dtype,
     device: torch.device,
-    has_shift: bool,
+    shift: int,
     carried: torch.Size | None,
     window: float,
     polynomial: bool,
 ) -> tuple[Rows, Launch]:
     shortcut = "kNone" if carried is None else "kIdentity" if carried == shape else "kHalved"
-    kernels = sign_kernels(dtype, has_shift, polynomial, shortcut)
+    kernels = sign_kernels(dtype, shift, polynomial, shortcut)
     rows = Rows(kernels, shape, device, window=window, **_size(shape))
     return rows, plan_totals(rows.parts, rows.channels, device)
 
 
-def pack_shifted(x: Tensor, shift: Tensor | None) -> Tensor:
+def pack_shifted(x: Tensor, shift: Tensor | None, direction: int) -> Tensor:
     shape, shift = x.shape, None if shift is None else aligned(shift)
-    rows = _signs(shape, x.dtype, x.device, shift is not None)
+    rows = _signs(shape, x.dtype, x.device, 0 if shift is None else direction)
     out = x.new_empty(packed_shape(shape), dtype=torch.int64)
     rows.launches["pack_shifted"](out, channels_last(x), shift)
     return out
@@ -79,7 +79,7 @@ def pack_shifted(x: Tensor, shift: Tensor | None) -> Tensor:
 def unpack_signs(bits: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
     (images, height, width, _), device = bits.shape, bits.device
     out = new_images(shape := (images, channels, height, width), dtype, device)
-    _signs(shape, dtype, device, False).launches["unpack_signs"](out, aligned(bits))
+    _signs(shape, dtype, device, 0).launches["unpack_signs"](out, aligned(bits))
     return out
 
 
@@ -95,13 +95,14 @@ def halve_into(out: Tensor, x: Tensor) -> Tensor:
 def sign_gradients(
     x: Tensor,
     shift: Tensor | None,
+    direction: int,
     grad: Tensor,
     carried: Tensor | None,
     window: float,
     polynomial: bool,
 ) -> list[Tensor]:
-    options = shift is not None, None if carried is None else carried.shape, window, polynomial
-    rows, add_up = _gradients(x.shape, x.dtype, x.device, *options)
+    options = 0 if shift is None else direction, None if carried is None else carried.shape
+    rows, add_up = _gradients(x.shape, x.dtype, x.device, *options, window, polynomial)
     out, launch = torch.empty_like(x := channels_last(x)), rows.launches["sign_gradients"]
     gradients = channels_last(grad), None if carried is None else channels_last(carried)
     if shift is None:

@@ -7,16 +7,19 @@ from torch import Tensor
 from qnet.ops.reference.activations import as_images, clip_gradient, polynomial_gradient, widen
 
 
-def pack_shifted(x: Tensor, shift: Tensor | None) -> Tensor:
-    """The signs of `x + shift` as `[image, row, column, word]`: lowest bit first, 1 for +1."""
-    bits = (_shifted(x, shift) >= 0).movedim(1, -1).long()
+def pack_shifted(x: Tensor, shift: Tensor | None, direction: int) -> Tensor:
+    """The signs of `x + direction * shift`, for a direction of ±1.
+
+    They are `[image, row, column, word]`, with 64 channels a word, lowest bit first, 1 for +1.
+    """
+    bits = (_shifted(x, shift, direction) >= 0).movedim(1, -1).long()
     bits = F.pad(bits, (0, -x.shape[1] % 64)).unflatten(-1, (-1, 64))
     return (bits << torch.arange(64, device=x.device)).sum(-1).contiguous()
 
 
 def pack_weights(weight: Tensor) -> Tensor:
     """As `pack_shifted`, for any layout and any number of channels."""
-    return pack_shifted(weight, None)
+    return pack_shifted(weight, None, 1)
 
 
 def unpack_signs(bits: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
@@ -35,6 +38,7 @@ def halve(x: Tensor) -> Tensor:
 def sign_gradients(
     x: Tensor,
     shift: Tensor | None,
+    direction: int,
     grad: Tensor,
     carried: Tensor | None,
     window: float,
@@ -44,8 +48,8 @@ def sign_gradients(
 
     `grad` is that of the signs, and `carried` that of `x` itself, or of `x` halved.
     """
-    total = _surrogate(shifted := _shifted(x, shift), grad, window, polynomial)
-    of_shift = [] if shift is None else [total.sum((0, 2, 3))]
+    total = _surrogate(shifted := _shifted(x, shift, direction), grad, window, polynomial)
+    of_shift = [] if shift is None else [direction * total.sum((0, 2, 3))]
     if carried is not None:
         is_whole = carried.shape == x.shape
         total = total + (carried if is_whole else _halve_gradient(widen(carried), shifted))
@@ -67,8 +71,8 @@ def _surrogate(x: Tensor, grad: Tensor, window: float, polynomial: bool) -> Tens
     return out
 
 
-def _shifted(x: Tensor, shift: Tensor | None) -> Tensor:
-    return widen(x) if shift is None else widen(x) + shift[:, None, None]
+def _shifted(x: Tensor, shift: Tensor | None, direction: int) -> Tensor:
+    return widen(x) if shift is None else widen(x) + direction * shift[:, None, None]
 
 
 def _halve_gradient(grad: Tensor, x: Tensor) -> Tensor:
