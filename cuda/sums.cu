@@ -29,24 +29,21 @@ extern "C" __global__ void add_partials(int parts, int columns, float* out, cons
 }
 
 // Means and variances, from `count` values' sums and sums of squares around `pivot`, or around 0.
+// A BatchNorm's running statistics move towards them.
 extern "C" __global__ void finish_moments(int parts, int channels, float* out,
-                                          const float* partials, int64 count,
-                                          const ELEMENT* pivot) {
+                                          const float* partials, int64 count, const ELEMENT* pivot,
+                                          float* running_mean, float* running_variance,
+                                          int64* batches, float momentum, float unbias) {
   const int channel = thread_index();
-  const double mean = total(partials, parts, 2 * channels, channel) / count;
+  const double offset = total(partials, parts, 2 * channels, channel) / count;
   const double square = total(partials, parts, 2 * channels, channels + channel) / count;
   if (threadIdx.y > 0) return;
-  const double variance = square - mean * mean;
-  out[channel] = mean + (pivot ? widen(pivot[channel]) : 0);
-  out[channels + channel] = variance < 0 ? 0 : variance;
-}
-
-// Moves a BatchNorm's running statistics towards a batch's.
-extern "C" __global__ void track_moments(int channels, float* mean, float* variance, int64* batches,
-                                         const float* moments, float momentum, float unbias) {
-  const int channel = thread_index();
+  const double spread = square - offset * offset;
+  const float mean = offset + (pivot ? widen(pivot[channel]) : 0),
+              variance = spread < 0 ? 0 : spread;
+  out[channel] = mean;
+  out[channels + channel] = variance;
+  running_mean[channel] += momentum * (mean - running_mean[channel]);
+  running_variance[channel] += momentum * (unbias * variance - running_variance[channel]);
   if (channel == 0) ++*batches;
-  if (channel >= channels) return;
-  mean[channel] += momentum * (moments[channel] - mean[channel]);
-  variance[channel] += momentum * (unbias * moments[channels + channel] - variance[channel]);
 }

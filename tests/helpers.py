@@ -68,6 +68,11 @@ def scrambled(model):
     return model.eval()
 
 
+def running_statistics(channels, device="cuda"):
+    """A momentum, and a BatchNorm's mean, variance and count of batches."""
+    return 0.1, *torch.ones(2, channels, device=device), torch.tensor(4, device=device)
+
+
 def batch_norm(scale, shift):
     """A BatchNorm that is exactly `x * scale + shift`."""
     norm = nn.BatchNorm2d(len(scale), eps=0.25).eval()

@@ -66,6 +66,10 @@ def images(dtype: torch.dtype, *shape: int) -> Tensor:
     return torch.randn(shape).to(dtype, memory_format=torch.channels_last)
 
 
+def running(channels: int) -> tuple[Any, ...]:
+    return 0.1, *torch.ones(2, channels), torch.tensor(0)
+
+
 def activations(dtype: torch.dtype, count: int) -> None:
     x, grad, out = (torch.randn(count).to(dtype) for _ in range(3))
     levels = torch.tensor(0.25), -4, 3
@@ -106,20 +110,18 @@ def around_signs(dtype: torch.dtype, channels: int) -> None:
 def batch_norms(dtype: torch.dtype, channels: int) -> None:
     y, shortcut, grad = (images(dtype, 5, channels, 7, 9) for _ in range(3))
     near = partial(compare, tolerance=1e-3)
-    moments = near("moments", y)
+    moments = near("moments", y, *running(channels))
     for vectors, addend in (torch.randn(5, channels), shortcut), (torch.randn(2, channels), None):
         chain = y, addend, moments, list(vectors), 1e-5, addend is None
         near("normalize", *chain)
         sums, _ = near("activation_gradients", grad, *chain)
         near("norm_gradient", grad, y, moments, vectors[0], sums, 1e-5)
-    running = [*torch.ones(2, channels).cuda(), torch.tensor(0).cuda()]
-    kernels.track_moments(moments.cuda(), 9, 0.1, *running)
 
 
 def stems(dtype: torch.dtype, channels: int, height: int, width: int) -> None:
     x, weight = images(torch.float32, 2, channels, height, width), torch.randn(64, channels, 7, 7)
     vectors, near = torch.randn(2, 64), partial(compare, tolerance=1e-3)
-    pooled, places, moments = near("stem_pool", x, weight, vectors[0], dtype)
+    pooled, places, moments = near("stem_pool", x, weight, vectors[0], dtype, *running(64))
     near("stem", x, weight, vectors[0], torch.empty_like(pooled))
     near("stem_gradient", x, weight, pooled, places, moments, vectors[0], vectors, 1e-5)
 

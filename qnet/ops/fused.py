@@ -25,7 +25,7 @@ from qnet.ops import passes, reference
 from qnet.ops.activations import Gradients, sign
 from qnet.ops.backend import backend_for
 from qnet.ops.binary import binary_conv2d, convolution_gradients
-from qnet.ops.reference.norm import has_activation
+from qnet.ops.reference.norm import batch_moments, has_activation
 
 Surrogate = tuple[float, bool]  # the gradient of a sign: `window` and `polynomial`, as in `sign`
 
@@ -105,7 +105,7 @@ class SignConv(Function):
         if grad is None:
             grad = origin[0].new_zeros(ctx.result, dtype=ctx.options.dtype)
         run, grad = _receive(grad)
-        signs = list(_signs(run, ctx.options, *origin))
+        signs = _signs(run, ctx.options, *origin)
         return None, None, *_conv_gradients(run, ctx.options, origin, signs, grad, carried, needs)
 
 
@@ -171,19 +171,18 @@ class Stem(Function):
     def forward(
         ctx: Any, norm: NormOptions, dtype: torch.dtype, x: Tensor, weight: Tensor, *state: Tensor
     ) -> Tensor:
-        run, vectors, ctx.norm = passes_for(x), state[3:], norm
-        pooled, places, moments = run.stem_pool(x, weight, vectors[0], dtype)
-        count = x.shape[0] * ((x.shape[2] + 1) // 2) * ((x.shape[3] + 1) // 2)
-        run.track_moments(moments, count, norm.momentum, *state[:3])
-        _keep(ctx, None, x, weight, pooled, places, moments, *vectors)
-        return run.normalize(pooled, None, moments, vectors, norm.eps, norm.relu)
+        filters, ctx.norm = weight.contiguous(memory_format=torch.channels_last), norm
+        out, *kept = _stem(passes_for(x), (norm, dtype), x, filters, *state)
+        _keep(ctx, None, x, weight, *kept, *state[3:])
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (run, grad), (eps, _, relu) = _receive(grad), ctx.norm
         x, weight, pooled, places, moments, *vectors = ctx.saved_tensors
         if torch.is_grad_enabled():
-            pooled, places, moments = run.stem_pool(x, weight, vectors[0], pooled.dtype)
+            spare = (torch.zeros_like(vectors[0]) for _ in range(3))  # statistics
+            pooled, places, moments = run.stem_pool(x, weight, vectors[0], pooled.dtype, 0, *spare)
         sums, *inner = run.activation_gradients(grad, pooled, None, moments, vectors, eps, relu)
         grad_weight = None
         if ctx.needs_input_grad[3]:
@@ -239,8 +238,7 @@ def _sign_conv(run: ModuleType, options: ConvOptions, *operands: Any) -> tuple[T
 def _batch_norm(
     run: ModuleType, norm: NormOptions, y: Tensor, shortcut: Tensor | None, *state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    moments = run.moments(y)
-    run.track_moments(moments, y.numel() // y.shape[1], norm.momentum, *state[:3])
+    moments = run.moments(y, norm.momentum, *state[:3])
     return run.normalize(y, shortcut, moments, state[3:], norm.eps, norm.relu), moments
 
 
@@ -248,6 +246,13 @@ def _batch_norm(
 def _unit(run: ModuleType, options: tuple[ConvOptions, NormOptions], *tensors: Any) -> Any:
     y, *bits = _sign_conv(run, options[0], *tensors[:5])
     return *_batch_norm(run, options[1], y, tensors[0], *tensors[5:]), y, *bits
+
+
+@_sequence
+def _stem(run: ModuleType, options: tuple[NormOptions, torch.dtype], *tensors: Any) -> Any:
+    ((eps, momentum, relu), dtype), (x, weight, *state) = options, tensors
+    pooled, places, moments = run.stem_pool(x, weight, state[3], dtype, momentum, *state[:3])
+    return run.normalize(pooled, None, moments, state[3:], eps, relu), pooled, places, moments
 
 
 @_sequence
@@ -261,7 +266,7 @@ def _norm_gradients(
     *vectors: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Those of `y` and of the shortcut, and a row for each vector."""
-    (eps, _, relu), moments = norm, run.moments(y) if torch.is_grad_enabled() else moments
+    (eps, _, relu), moments = norm, batch_moments(y) if torch.is_grad_enabled() else moments
     sums, *inner = run.activation_gradients(grad, y, shortcut, moments, vectors, eps, relu)
     grad = inner[0] if inner else grad
     return run.norm_gradient(grad, y, moments, vectors[0], sums, eps), grad, sums
@@ -324,18 +329,15 @@ def _conv_gradients(
     run: ModuleType,
     options: ConvOptions,
     origin: Sequence[Any],
-    signs: list[Tensor],
+    signs: Sequence[Tensor],
     grad: Tensor,
     carried: Tensor | None,
     needs: Sequence[bool],
 ) -> Gradients:
-    """Those of the `Operands`. `carried` is the gradient of the shortcut's input.
-
-    It empties `signs`, so that their memory is free for the results.
-    """
+    """Those of the `Operands`. `carried` is the gradient of the shortcut's input."""
     (x, shift, weight), needed = origin[:3], (needs[0] or needs[1], needs[2], needs[4])
     grad_x, grad_weight, grad_bias = convolution_gradients(
-        grad, signs.pop(0), signs.pop(), options.window, 1, options.pad_value, needed
+        grad, signs[0], signs[1], options.window, 1, options.pad_value, needed
     )
     if grad_x is not None and grad_x.dtype != x.dtype:
         grad_x = grad_x.to(x.dtype)

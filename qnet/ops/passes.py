@@ -14,6 +14,8 @@ from torch.library import custom_op
 from qnet.ops import reference
 from qnet.ops.backend import backend_for
 
+_RUNNING = "mean", "variance", "batches"  # a BatchNorm's statistics
+
 
 def _op(definition: Callable[..., Any], *changed: str) -> Any:
     @wraps(definition)
@@ -21,8 +23,7 @@ def _op(definition: Callable[..., Any], *changed: str) -> Any:
         return getattr(backend_for(arguments[0].device), definition.__name__)(*arguments)
 
     op = custom_op(f"qnet::{definition.__name__}", run, mutates_args=changed)
-    if not changed:
-        op.register_fake(definition)
+    op.register_fake(definition)
     return op
 
 
@@ -33,10 +34,9 @@ packed_conv2d = _op(reference.packed_conv2d)
 halve = _op(reference.halve)
 sign_gradients = _op(reference.sign_gradients)
 latent_gradient = _op(reference.latent_gradient)
-moments = _op(reference.moments)
-track_moments = _op(reference.track_moments, "mean", "variance", "batches")
+moments = _op(reference.moments, *_RUNNING)
 normalize = _op(reference.normalize)
 activation_gradients = _op(reference.activation_gradients)
 norm_gradient = _op(reference.norm_gradient)
-stem_pool = _op(reference.stem_pool)
+stem_pool = _op(reference.stem_pool, *_RUNNING)
 stem_gradient = _op(reference.stem_gradient)

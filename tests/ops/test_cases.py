@@ -12,7 +12,7 @@ from qnet.gpu.kernels.convolution import FORMS
 from qnet.memory import debug_mode, default_pool
 from qnet.nn import QActivation, QConv2d, QLinear
 from qnet.ops import passes
-from tests.helpers import exact_conv, force_form, signs
+from tests.helpers import exact_conv, force_form, running_statistics, signs
 
 
 @pytest.mark.parametrize("batch", [65_535, 65_536, 100_000])
@@ -49,9 +49,10 @@ def test_fused_passes_past_2_to_the_31_elements():
     """The batch repeats one part, so it has that part's moments and results."""
     part = torch.randn(3, 64, 16, 16, device="cuda").half().to(memory_format=torch.channels_last)
     vectors = list(torch.randn(5, 64, device="cuda"))
-    moments, repeats = passes.moments(part), 2**31 // part.numel() + 2
+    running = running_statistics(64)
+    moments, repeats = passes.moments(part, *running), 2**31 // part.numel() + 2
     whole = part.repeat(repeats, 1, 1, 1).contiguous(memory_format=torch.channels_last)
-    torch.testing.assert_close(passes.moments(whole), moments, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(passes.moments(whole, *running), moments, rtol=1e-3, atol=1e-4)
     for run in (
         lambda x: passes.normalize(x, x, moments, vectors, 1e-5, False),
         lambda x: passes.activation_gradients(x, x, x, moments, vectors, 1e-5, False)[1],

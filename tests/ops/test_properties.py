@@ -17,7 +17,7 @@ from qnet.gpu.kernels.convolution import FORMS
 from qnet.memory import debug_mode
 from qnet.ops import passes
 from qnet.ops.backend import backend_for
-from tests.helpers import assert_near, force_form
+from tests.helpers import assert_near, force_form, running_statistics
 
 pytestmark = pytest.mark.gpu
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
@@ -141,12 +141,11 @@ def test_the_passes_of_a_batch_norm(seed):
     vectors = list(torch.randn(y.shape[1], count, device="cuda").T)
 
     def run():
-        moments = passes.moments(y)
+        momentum, *running = running_statistics(y.shape[1])
+        moments = passes.moments(y, momentum, *running)
         chain = y, shortcut, moments, vectors, 1e-5, relu
         sums, *inner = passes.activation_gradients(grad, *chain)
         grad_y = passes.norm_gradient(grad, y, moments, vectors[0], sums, 1e-5)
-        running = [*torch.ones_like(moments), torch.tensor(4, device="cuda")]
-        passes.track_moments(moments, 7, 0.1, *running)
         return *moments, passes.normalize(*chain), *inner, *sums, grad_y, *running
 
     assert_near_the_reference(run)
@@ -154,7 +153,11 @@ def test_the_passes_of_a_batch_norm(seed):
 
 def test_a_large_mean_costs_the_variance_no_digits():
     y = torch.randn(64, 8, 20, 20, device="cuda") + 3000
-    assert_near(passes.moments(y)[1], y.double().var((0, 2, 3), correction=0).float(), 1e-5)
+    assert_near(
+        passes.moments(y, *running_statistics(8))[1],
+        y.double().var((0, 2, 3), correction=0).float(),
+        1e-5,
+    )
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -168,12 +171,15 @@ def test_the_passes_of_a_stem(seed):
     weight = (4 * tensor(draw, torch.float32, filters, channels, 7, 7)).round()
     vectors = list(torch.randn(2, filters, device="cuda"))
 
-    for actual, expected in against_the_reference(
-        lambda: passes.stem_pool(x, weight, vectors[0], dtype)
-    ):
+    def pool():
+        momentum, *running = running_statistics(filters)
+        return *passes.stem_pool(x, weight, vectors[0], dtype, momentum, *running), *running
+
+    for actual, expected in against_the_reference(pool):
         assert torch.equal(actual[0], expected[0])
-        assert_near(actual[2], expected[2], 1e-5)
-    pooled, places, moments = actual
+        for ours, theirs in zip(actual[2:], expected[2:], strict=True):
+            assert_near(ours, theirs, 1e-5)
+    pooled, places, moments = actual[:3]
 
     # Places may differ where outputs tie, but each must hold the winning value.
     y = F.conv2d(x.double(), weight.double(), None, 2, 3).round().to(dtype)

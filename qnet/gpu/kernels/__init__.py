@@ -13,7 +13,6 @@ from qnet.gpu.kernels.norm import activation_gradients, moments, norm_gradient, 
 from qnet.gpu.kernels.packing import latent_gradient, pack_weights
 from qnet.gpu.kernels.signs import halve, pack_shifted, sign_gradients, unpack_signs
 from qnet.gpu.kernels.stems import stem, stem_gradient, stem_pool
-from qnet.gpu.kernels.sums import track_moments
 
 __all__ = [
     "activation_gradients",
@@ -33,7 +32,6 @@ __all__ = [
     "stem",
     "stem_gradient",
     "stem_pool",
-    "track_moments",
     "uniform_gradients",
     "uniform_quantize",
     "unit_quantize",

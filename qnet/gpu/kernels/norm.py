@@ -47,9 +47,11 @@ def norm_kernels(
 
 
 @plan
-def _moments(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> tuple[Rows, Launch]:
+def _moments(
+    shape: torch.Size, dtype: torch.dtype, device: torch.device, momentum: float
+) -> tuple[Rows, Launch]:
     rows = Rows({"sum_powers": norm_kernels(dtype)["sum_powers"]}, shape, device)
-    return rows, plan_moments(rows.parts, rows.channels, rows.count, device, dtype)
+    return rows, plan_moments(rows.parts, rows.channels, rows.count, momentum, device, dtype)
 
 
 @plan
@@ -68,11 +70,11 @@ def _chain(
     return rows, plan_totals(rows.parts, vectors * rows.channels, device)
 
 
-def moments(y: Tensor) -> Tensor:
-    y, (rows, finish) = channels_last(y), _moments(y.shape, y.dtype, y.device)
+def moments(y: Tensor, momentum: float, mean: Tensor, variance: Tensor, batches: Tensor) -> Tensor:
+    y, (rows, finish) = channels_last(y), _moments(y.shape, y.dtype, y.device, momentum)
     out, partials = y.new_empty((2, rows.channels), dtype=torch.float32), rows.partials(2)
     rows.launches["sum_powers"](partials, y)
-    finish(out, partials, y)
+    finish(out, partials, y, mean, variance, batches)
     return out
 
 

@@ -88,6 +88,7 @@ class _Plan:
         filters: int,
         training: bool = True,
         eps: float = 0,
+        momentum: float = 0,
     ) -> None:
         images, size = shape[0], CONVOLUTION.output_size(*shape[2:])
         self.pooled = images, filters, *POOL.output_size(*size)
@@ -98,7 +99,9 @@ class _Plan:
         self.parts = min(max(1, room), images * down * across)
         grid = (filter_tiles, self.parts), _THREADS
         self.launch = Launch(kernel, device, *grid, images=images, eps=eps)
-        self.finish = plan_moments(self.parts, filters, images * size[0] * size[1], device)
+        self.finish = plan_moments(
+            self.parts, filters, images * size[0] * size[1], momentum, device
+        )
 
 
 _plan = plan(_Plan)
@@ -118,14 +121,21 @@ def stem(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> None:
 
 
 def stem_pool(
-    x: Tensor, weight: Tensor, norm_weight: Tensor, dtype: torch.dtype
+    x: Tensor,
+    weight: Tensor,
+    norm_weight: Tensor,
+    dtype: torch.dtype,
+    momentum: float,
+    mean: Tensor,
+    variance: Tensor,
+    batches: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    chosen, operands = _prepare("stem_pool", x, weight, dtype)
+    chosen, operands = _prepare("stem_pool", x, weight, dtype, True, 0, momentum)
     out, places = (new_images(chosen.pooled, kind, x.device) for kind in (dtype, torch.uint8))
     moments = weight.new_empty((2, weight.shape[0]))
     partials = default_pool(x.device).workspace((chosen.parts, *moments.shape))
     chosen.launch(out, places, partials, *operands, aligned(norm_weight))
-    chosen.finish(moments, partials, None)
+    chosen.finish(moments, partials, None, mean, variance, batches)
     return out, places, moments
 
 

@@ -4,12 +4,11 @@ from functools import cache
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from qnet.gpu.kernels.common import THREADS, c_type, ceil_div, shipped_kernel
+from qnet.gpu.kernels.common import c_type, shipped_kernel
 from qnet.gpu.launcher import Kernel
 from qnet.gpu.parameters import Parameter
-from qnet.gpu.plans import Launch, plan
+from qnet.gpu.plans import Launch
 
 _BLOCK = 8, 64  # columns, and the threads that share each
 
@@ -26,13 +25,8 @@ def sum_kernels(dtype: torch.dtype = torch.float32) -> dict[str, Kernel]:
             **arrays,
             "count": np.int64,
             "pivot": dtype,
-        },
-        "track_moments": {
-            "channels": np.int32,
-            "mean": floats,
-            "variance": floats,
+            **dict.fromkeys(("running_mean", "running_variance"), floats),
             "batches": torch.int64,
-            "moments": floats,
             "momentum": np.float32,
             "unbias": np.float32,
         },
@@ -51,21 +45,15 @@ def plan_totals(parts: int, columns: int, device: torch.device) -> Launch:
 
 
 def plan_moments(
-    parts: int, channels: int, count: int, device: torch.device, dtype: torch.dtype = torch.float32
+    parts: int,
+    channels: int,
+    count: int,
+    momentum: float,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
 ) -> Launch:
-    """Takes the moments, to be filled, the partial sums, and their pivot of `dtype` or None."""
+    """Takes the moments, the partial sums, their pivot of `dtype` or None, and the statistics."""
     kernel, blocks = sum_kernels(dtype)["finish_moments"], channels // _BLOCK[0]
-    return Launch(kernel, device, blocks, _BLOCK, parts=parts, channels=channels, count=count)
-
-
-@plan
-def _tracking(channels: int, count: int, momentum: float, device: torch.device) -> Launch:
-    scalars = {"channels": channels, "momentum": momentum, "unbias": count / (count - 1)}
-    kernel = sum_kernels()["track_moments"]
-    return Launch(kernel, device, ceil_div(channels, THREADS), THREADS, **scalars)
-
-
-def track_moments(
-    moments: Tensor, count: int, momentum: float, mean: Tensor, variance: Tensor, batches: Tensor
-) -> None:
-    _tracking(mean.numel(), count, momentum, mean.device)(mean, variance, batches, moments)
+    sizes = {"parts": parts, "channels": channels, "count": count}
+    unbias = count / max(count - 1, 1)
+    return Launch(kernel, device, blocks, _BLOCK, **sizes, momentum=momentum, unbias=unbias)

@@ -18,7 +18,6 @@ from qnet.ops.reference.norm import (
     moments,
     norm_gradient,
     normalize,
-    track_moments,
 )
 from qnet.ops.reference.signs import (
     halve,
@@ -49,7 +48,6 @@ __all__ = [
     "stem",
     "stem_gradient",
     "stem_pool",
-    "track_moments",
     "uniform_gradients",
     "uniform_quantize",
     "unit_quantize",

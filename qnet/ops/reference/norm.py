@@ -18,17 +18,18 @@ def has_activation(vectors: Sequence[Tensor], relu: bool) -> bool:
     return relu or len(vectors) > 2
 
 
-def moments(y: Tensor) -> Tensor:
+def moments(y: Tensor, momentum: float, mean: Tensor, variance: Tensor, batches: Tensor) -> Tensor:
+    """Those of the batch. The running statistics move towards them."""
+    found, count = batch_moments(y).float(), y.numel() // y.shape[1]
+    mean.lerp_(found[0], momentum)
+    variance.lerp_(found[1] * (count / max(count - 1, 1)), momentum)
+    batches.add_(1)
+    return found
+
+
+def batch_moments(y: Tensor) -> Tensor:
     variance, mean = torch.var_mean(widen(y), _PIXELS, correction=0)
     return torch.stack([mean, variance])
-
-
-def track_moments(
-    moments: Tensor, count: int, momentum: float, mean: Tensor, variance: Tensor, batches: Tensor
-) -> None:
-    mean.lerp_(moments[0], momentum)
-    variance.lerp_(moments[1] * (count / (count - 1)), momentum)
-    batches.add_(1)
 
 
 def normalize(

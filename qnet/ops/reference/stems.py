@@ -18,7 +18,14 @@ def stem(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> None:
 
 
 def stem_pool(
-    x: Tensor, weight: Tensor, norm_weight: Tensor, dtype: torch.dtype
+    x: Tensor,
+    weight: Tensor,
+    norm_weight: Tensor,
+    dtype: torch.dtype,
+    momentum: float,
+    mean: Tensor,
+    variance: Tensor,
+    batches: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The outputs that will win the pool once normalised, their places, and all outputs' moments.
 
@@ -30,7 +37,11 @@ def stem_pool(
     top, left = _corners(largest)
     places = 4 * (indices // y.shape[3] - top) + indices % y.shape[3] - left
     winners = as_images(largest * signs, dtype)
-    return winners, as_images(places, torch.uint8), norm.moments(y).float()
+    return (
+        winners,
+        as_images(places, torch.uint8),
+        norm.moments(y, momentum, mean, variance, batches),
+    )
 
 
 def stem_gradient(
