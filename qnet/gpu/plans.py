@@ -163,9 +163,8 @@ class _Sequence:
         ]
         self._offsets = [t.storage_offset() * t.element_size() for t in scratch]
         ends = [int(at) + t.nbytes for at, t in zip(self._offsets, scratch, strict=True)]
-        self._workspace = partial(
-            default_pool(device).workspace, (max(ends, default=0),), torch.uint8
-        )
+        # Few sizes, since the pool is quick only for a request that it has seen before.
+        self._pool, self._room = default_pool(device), (1 << max(ends, default=0).bit_length(),)
 
         places = {id(tensor): n for n, tensor in enumerate([*inputs, *new])}
         self._results = [None if tensor is None else places[id(tensor)] for tensor in results]
@@ -182,7 +181,7 @@ class _Sequence:
         new = [allocate() for allocate in self._allocators]
         values: list[Any] = [*addresses, *map(Tensor.data_ptr, new)]
         if self._offsets:
-            workspace = self._workspace()
+            workspace = self._pool.workspace(self._room, torch.uint8)
             values += [workspace.data_ptr() + offset for offset in self._offsets]
         values += self._constants
         for send, pick in self._steps:
