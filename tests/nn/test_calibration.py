@@ -169,6 +169,32 @@ def test_after_one_batch_a_model_compiles_and_soon_does_no_extra_work(x, trainin
     assert torch.equal(model(x), expected)
 
 
+@pytest.mark.parametrize(("bits", "before"), [(1, "nothing"), (4, "zeros"), (8, "evaluation")])
+def test_a_whole_compiled_graph_fits_its_scales_as_it_runs(x, bits, before):
+    plain = qnet.quantize(network()[:4].append(nn.Conv2d(8, 2, 1)), 8, bits)
+    if before != "nothing":
+        plain.train(before == "zeros")(x * (before != "zeros"))
+    model = copy.deepcopy(plain.train())
+    torch.compiler.reset()
+    outputs = torch.compile(model, fullgraph=True, backend="aot_eager")(x), plain(x)
+    for y in outputs:
+        y.square().mean().backward()
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, plain)))
+
+
+@pytest.mark.filterwarnings("ignore:torch.fx cannot")
+def test_a_lightning_step_is_one_pass():
+    class Stepping(nn.ModuleList):
+        def training_step(self, x):
+            return self[0](x) + self[0](30 * x)
+
+    plain, x = Stepping([nn.Linear(16, 16)]), torch.randn(32, 16)
+    model = qnet.quantize(plain, layers={"0": {"bits": 8}})
+    assert_near(model.training_step(x), plain.training_step(x), 0.02)
+
+
 def test_forward_called_by_name_is_one_pass_too(x):
     plain = qnet.quantize(network().eval(), 8, 8)
     plain[3].padding = (1, 1)  # Behind it, even zeros give an image that is not flat.
@@ -194,6 +220,8 @@ def test_tracing_asks_for_a_first_batch(x):
         torch.jit.trace(model, x)
     with pytest.raises(ArgumentError, match="Call the model once"):
         torch.vmap(model)(x[None])
+    with pytest.raises(ArgumentError, match="Call the model once"):
+        torch.export.export(model, (x,), strict=False)
     expected = model(x)
     assert torch.equal(torch.jit.trace(model, x)(x), expected)
 
@@ -254,21 +282,33 @@ def test_initialising_every_parameter_does_not_pass_for_a_scale(x):
     assert max(scales(model)) < -3
 
 
-def test_a_state_without_fixed_thresholds_loads_and_answers_as_plain_signs(x):
-    model = qnet.quantize(network().eval(), 1, 1)
-    state = {k: v for k, v in model.state_dict().items() if not k.startswith("7.act_quantizer")}
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_a_state_without_fixed_thresholds_loads_and_answers_as_plain_signs(x, is_calibrated):
+    model = qnet.quantize(network().eval(), 1, 1, x if is_calibrated else None)
     plain = copy.deepcopy(model)
     plain[7].act_quantizer = plain[7].act_quantizer.sign
-    model.load_state_dict(state)
+    model.load_state_dict(plain.state_dict() if is_calibrated else dict(plain.state_dict()))
     assert torch.equal(model(x), plain(x))
+    assert not is_calibrated or torch.equal(model.train()(x), plain.train()(x))
+
+
+def test_loading_a_part_of_a_model_leaves_the_other_thresholds(x):
+    model = qnet.quantize(network().eval(), 1, 1, x)
+    expected = model(x)
+    model.load_state_dict({"0.bias": model[0].bias}, strict=False)
+    assert torch.equal(model(x), expected)
 
 
 def train_as_a_rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     torch.manual_seed(rank)
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(QLinear(8, 8, act_bits=8)))
-    train(model, (1 + 9 * rank) * torch.randn(4, 8), steps=3)
-    torch.save(scales(model), folder / f"{rank}.pt")
+    results = []
+    for allows_unused in (False, True):
+        model = nn.Sequential(QLinear(8, 8, act_bits=8), QLinear(8, 8, act_bits=8))
+        model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=allows_unused)
+        train(model, (1 + 9 * rank) * torch.randn(4, 8), steps=3)
+        results += scales(model)
+    torch.save(results, folder / f"{rank}.pt")
     del model
     dist.destroy_process_group()
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from qnet.errors import ConversionError
 
@@ -47,7 +48,7 @@ class Quantizer(nn.Module):
 
 
 class BinaryQuantizer(Quantizer):
-    """A quantizer whose values are -m and +m. Two of them put a layer on the binary kernels."""
+    """A quantizer whose values are -m and +m. A layer with two of them has exact sums."""
 
     bits = 1
 
@@ -67,3 +68,10 @@ def magnitude_of(quantizer: BinaryQuantizer, x: Tensor) -> Tensor | None:
     if isinstance(magnitude, Tensor):
         return magnitude.abs()
     return x.new_full((), abs(magnitude), dtype=torch.promote_types(x.dtype, torch.float32))
+
+
+def straight_through(x: Tensor, value: Tensor) -> Tensor:
+    """Exactly `value`, with the derivative of `x` in reverse and in forward mode."""
+    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        return (x - x.detach()).add_(value.detach())
+    return value.detach()

@@ -12,6 +12,7 @@ reach it in the pass. A pass on a blank input, such as zeros, leaves nothing beh
 """
 
 import inspect
+import re
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,6 +20,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from types import FrameType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -26,12 +28,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from qnet.errors import ArgumentError
-from qnet.nn.quantizers.base import Quantizer
+from qnet.nn.quantizers.base import Quantizer, straight_through
 
 _NEEDS_A_BATCH = (
-    "a quantizer fits its scale to its first batch. Call the model once before you compile, trace "
-    "or capture it: on real data, and in the same mode, training or evaluation"
+    "a quantizer fits its scale to its first batch. Call the model once before you capture, trace "
+    "or transform it: on real data, and in the same mode, training or evaluation"
 )
+# The methods of a module that run one pass. The steps are Lightning's.
+_CALL = re.compile(r".*_call_impl|forward.*|(training|validation|test|predict)_step")
+_by_key: "WeakValueDictionary[int, Calibrated]" = WeakValueDictionary()
 
 
 class Stage(IntEnum):
@@ -64,6 +69,16 @@ class Calibrated(Quantizer):
         self._last_fit: Tensor | None = None
         self._pass: _Pass | None = None  # the one that it was fitted in, which may still be running
         self._summaries: list[Tensor] = []
+        self._take_key()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._take_key()
+
+    def _take_key(self) -> None:
+        """Let compiled code name this quantizer. As a tensor, the key does not specialise it."""
+        self._key = torch.tensor(id(self), device="cpu")
+        _by_key[id(self)] = self
 
     @property
     def fitted(self) -> Tensor:
@@ -78,8 +93,8 @@ class Calibrated(Quantizer):
         """The value for `fitted`. It may call `use_signed_levels`."""
         raise NotImplementedError
 
-    def quantize(self, x: Tensor) -> Tensor:
-        """`forward`, with the scale as it is."""
+    def quantize(self, x: Tensor, fitted: Tensor, /) -> Tensor:
+        """`forward`, with that value for `fitted`."""
         raise NotImplementedError
 
     def use_signed_levels(self, signed: bool) -> None:
@@ -97,35 +112,40 @@ class Calibrated(Quantizer):
         return is_due or (self._pass is not None and not torch.compiler.is_compiling())
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._observe(x) if self.is_observing else self.quantize(x)
+        if not self.is_observing:
+            return self.quantize(x, self.fitted)
+        if not torch.compiler.is_compiling():
+            return self._observe(x)
+        # Should the fit change the levels, this one call's gradient is still that of the old ones.
+        values, fitted = _observe_when_run(x.detach(), self.fitted.detach(), self._key)
+        return straight_through(self.quantize(x, straight_through(self.fitted, fitted)), values)
 
-    @torch.compiler.disable(reason=_NEEDS_A_BATCH)  # type: ignore[untyped-decorator]
     def _observe(self, x: Tensor) -> Tensor:
         """Quantize `x`, after fitting the scale to it if the life cycle says so."""
         goal = Stage.SETTLED if self.training else Stage.PROVISIONAL
         if self._pass is None or self._pass is not _running_pass():
             self._pass, self._summaries = None, []
             if self.stage >= goal or x.is_meta or self._adopt_written_scale(x.detach(), goal):
-                return self.quantize(x)
+                return self.quantize(x, self.fitted)
         if not x.numel():
-            return self.quantize(x)
+            return self.quantize(x, self.fitted)
 
         running, values = _running_pass() or _begin_pass(x), x.detach().float()
         if not values.isfinite().any():
             running.is_real = False  # Later layers would see what a quantizer makes of NaN.
-            return self.quantize(x)
+            return self.quantize(x, self.fitted)
+        if self.training:
+            _share_before_the_next_pass()
         summaries = [*self._summaries, self.summarise(values)]
         levels, before = self.levels, self.fitted.detach().clone()
         self._write(self.fit(torch.cat(summaries)))
-        y = self.quantize(x)
+        y = self.quantize(x, self.fitted)
         if running.is_real:
             self._pass, self._summaries = running, summaries
             self.enter(goal)
         else:
             self.levels = levels
             self._write(before)
-        if self.training and self.fitted.requires_grad:
-            _share_before_the_next_pass()
         return y
 
     def _write(self, value: Tensor | float) -> None:
@@ -187,6 +207,26 @@ class Calibrated(Quantizer):
         return tuple(sorted(state.tolist())) == self.levels
 
 
+def calibrated_in(model: nn.Module) -> list[Calibrated]:
+    """The model's quantizers that fit a scale to the data."""
+    return [module for module in model.modules() if isinstance(module, Calibrated)]
+
+
+@torch.library.custom_op("qnet::observe", mutates_args=())
+def _observe_when_run(x: Tensor, fitted: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    """`Calibrated._observe` as one op of a compiled graph. Also returns the new `fitted`."""
+    quantizer = _by_key[int(key)]
+    values = torch.empty_like(x).copy_(quantizer._observe(x))
+    return values, quantizer.fitted.detach().clone()
+
+
+@_observe_when_run.register_fake
+def _(x: Tensor, fitted: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    if torch.compiler.is_exporting():
+        raise ArgumentError(_NEEDS_A_BATCH)
+    return torch.empty_like(x), torch.empty_like(fitted)
+
+
 def _is_being_recorded(x: Tensor) -> bool:
     """Whether a CUDA graph, TorchScript or torch.func is at work. None of them can hold a fit."""
     return (
@@ -232,7 +272,7 @@ def _module_calls() -> list[MutableMapping[str, Any]]:
     calls: list[MutableMapping[str, Any]] = []
     frame: FrameType | None = inspect.currentframe()
     while frame is not None:
-        is_call = frame.f_code.co_name.startswith(("_call_impl", "forward"))
+        is_call = _CALL.fullmatch(frame.f_code.co_name)
         if is_call and isinstance(frame.f_locals.get("self"), nn.Module):
             calls.insert(0, frame.f_locals)
         frame = frame.f_back
@@ -244,23 +284,27 @@ def _running_pass() -> _Pass | None:
 
 
 def _begin_pass(x: Tensor) -> _Pass:
-    call: Any = next(iter(_module_calls()), {})
-    # A `forward` that was called by name has not kept its arguments, so `x` stands for them.
-    inputs = [call["args"], call["kwargs"]] if {"args", "kwargs"} <= set(call) else x
-    call["qnet_pass"] = _Pass(is_real=not is_blank(inputs))
-    return call["qnet_pass"]
+    calls = _module_calls() or [{}]
+    # A method that was called by name has not kept its arguments. The next call's stand for them.
+    inputs = ([c["args"], c["kwargs"]] for c in calls if {"args", "kwargs"} <= set(c))
+    calls[0]["qnet_pass"] = begun = _Pass(is_real=not is_blank(next(inputs, x)))
+    return begun
 
 
 def _share_before_the_next_pass() -> None:
     """DistributedDataParallel shares only gradients, so each rank would keep its own scales.
 
-    Unless it allows unused parameters, all its ranks run the same layers and get here together.
+    All its ranks must get here together. If they may run different layers, that holds only for
+    the model's first scale.
     """
     for wrapper in (call["self"] for call in _module_calls()):
         if (
             isinstance(wrapper, DistributedDataParallel)
-            and not wrapper.find_unused_parameters
             and not any(isinstance(h, _ShareScales) for h in wrapper._forward_pre_hooks.values())
+            and not (
+                wrapper.find_unused_parameters
+                and any(quantizer.is_calibrated for quantizer in calibrated_in(wrapper))
+            )
         ):
             _ShareScales(wrapper)
 
@@ -276,7 +320,7 @@ class _ShareScales:
         if not wrapper.training:  # One rank may evaluate alone.
             return
         self._handle.remove()
-        for quantizer in (m for m in wrapper.modules() if isinstance(m, Calibrated)):
+        for quantizer in calibrated_in(wrapper):
             state = quantizer.get_extra_state().to(quantizer.fitted.device)
             for tensor in (quantizer.fitted.data, state):
                 torch.distributed.broadcast(tensor, group=wrapper.process_group, group_src=0)

@@ -17,11 +17,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from qnet import ops
 from qnet.errors import ArgumentError
-from qnet.nn.quantizers.base import BinaryQuantizer, Quantizer
+from qnet.nn.quantizers.base import BinaryQuantizer, Quantizer, straight_through
 from qnet.nn.quantizers.calibration import Calibrated, Stage
 from qnet.nn.quantizers.registry import register_quantizer
 from qnet.ops.reference import widen
@@ -145,17 +144,22 @@ class Shifted(Calibrated, BinaryQuantizer):
         if self.from_mean is False:  # There is nothing to fit.
             self.enter(Stage.SETTLED)
 
-    def quantize(self, x: Tensor) -> Tensor:
-        return self.sign(x - self.threshold.view(self.channel_shape)).to(x.dtype)
+    def quantize(self, x: Tensor, threshold: Tensor) -> Tensor:
+        return self.sign(x - threshold.view(self.channel_shape)).to(x.dtype)
 
     def magnitude(self, x: Tensor) -> Tensor | float | None:
         return self.sign.magnitude(x)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any
+    ) -> None:
         """A state with no fixed threshold is that of a plain sign, whose threshold is 0."""
         is_absent = not any(key.startswith(prefix) for key in state)
         if not is_absent or isinstance(self.threshold, nn.Parameter):
-            super()._load_from_state_dict(state, prefix, *others)
+            super()._load_from_state_dict(state, prefix, metadata, *others)
+        elif "version" in metadata:  # The state's model had a quantizer here.
+            self.reset()
+            self.enter(Stage.SETTLED)
         elif self.stage == Stage.UNFITTED:
             self.enter(Stage.PROVISIONAL)
 
@@ -271,11 +275,11 @@ class _LearnedStep(Calibrated):
         super().__init__(levels, initial)
         self.bits = bits
 
-    def step(self, x: Tensor) -> Tensor:
+    def step(self, x: Tensor, fitted: Tensor, /) -> Tensor:
         raise NotImplementedError
 
     def grid(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        step = self.step(x)
+        step = self.step(x, self.fitted)
         return step, self.levels[0] * step
 
     def summarise(self, x: Tensor) -> Tensor:
@@ -326,16 +330,18 @@ class LsqActivation(_LearnedStep):
     def fitted(self) -> Tensor:
         return self.log_step
 
-    def step(self, x: Tensor) -> Tensor:
-        return _lsq_step(self.log_step, x.shape[1:].numel(), self.levels[1])
+    def step(self, x: Tensor, log_step: Tensor) -> Tensor:
+        return _lsq_step(log_step, x.shape[1:].numel(), self.levels[1])
 
     def fit(self, summary: Tensor) -> Tensor:
-        if (least := summary.min().item()) < 0 or (least == 0 and len(summary) >= _ENOUGH_VALUES):
+        least = summary.min().item()
+        is_rectified = least == 0 and summary.any() and len(summary) >= _ENOUGH_VALUES
+        if least < 0 or is_rectified:
             self.use_signed_levels(least < 0)
         return self._best_step(summary).log()
 
-    def quantize(self, x: Tensor) -> Tensor:
-        return ops.uniform_quantize(x, self.step(x), *self.levels, True)
+    def quantize(self, x: Tensor, log_step: Tensor) -> Tensor:
+        return ops.uniform_quantize(x, self.step(x, log_step), *self.levels, True)
 
     def use_signed_levels(self, signed: bool) -> None:
         if self.sign_from_data:
@@ -367,8 +373,8 @@ class LsqWeight(_LearnedStep):
     def fitted(self) -> Tensor:
         return self.log_step
 
-    def step(self, x: Tensor) -> Tensor:
-        step = _lsq_step(self.log_step, x.shape[1:].numel(), self.levels[1])
+    def step(self, x: Tensor, log_step: Tensor) -> Tensor:
+        step = _lsq_step(log_step, x.shape[1:].numel(), self.levels[1])
         return step.view(self.channel_shape)
 
     def summarise(self, x: Tensor) -> Tensor:
@@ -377,8 +383,8 @@ class LsqWeight(_LearnedStep):
     def fit(self, summary: Tensor) -> Tensor:
         return summary[-1].log()
 
-    def quantize(self, x: Tensor) -> Tensor:
-        step = self.step(x)
+    def quantize(self, x: Tensor, log_step: Tensor) -> Tensor:
+        step = self.step(x, log_step)
         scaled = (x / step).clamp(*self.levels)
         return (straight_through(scaled, scaled.round()) * step).to(x.dtype)
 
@@ -405,21 +411,14 @@ class Pact(_LearnedStep):
     def fitted(self) -> Tensor:
         return self.alpha
 
-    def step(self, x: Tensor) -> Tensor:
-        return (self.alpha.float().abs() / self.levels[1]).clamp(min=_SMALLEST_SCALE)
+    def step(self, x: Tensor, alpha: Tensor) -> Tensor:
+        return (alpha.float().abs() / self.levels[1]).clamp(min=_SMALLEST_SCALE)
 
     def fit(self, summary: Tensor) -> Tensor:
         return self._best_step(summary) * self.levels[1]
 
-    def quantize(self, x: Tensor) -> Tensor:
-        return ops.uniform_quantize(x, self.step(x), *self.levels, False)
-
-
-def straight_through(x: Tensor, value: Tensor) -> Tensor:
-    """Exactly `value`, with the derivative of `x` in reverse and in forward mode."""
-    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-        return (x - x.detach()).add_(value.detach())
-    return value.detach()
+    def quantize(self, x: Tensor, alpha: Tensor) -> Tensor:
+        return ops.uniform_quantize(x, self.step(x, alpha), *self.levels, False)
 
 
 def _filter_mean(x: Tensor) -> Tensor:
