@@ -13,15 +13,16 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from qnet.errors import ArgumentError, QNetWarning
 from qnet.nn.fusion import fuse
-from qnet.nn.inference import copy_of, device_of, evaluating
+from qnet.nn.inference import copy_of, evaluating
 from qnet.nn.migration import FollowFormat1, ends_in_format_1
 from qnet.nn.precision import Precision, Rules, assign
-from qnet.nn.quantizers import Calibrated, Choice, Shifted, Stage
-from qnet.nn.quantizers.calibration import as_one_pass, is_blank
+from qnet.nn.quantizers import Choice, Shifted, Stage
+from qnet.nn.quantizers.calibration import as_one_pass, calibrated_in, is_blank
 from qnet.nn.replacement import is_replaceable, replace_layers
 from qnet.nn.structure import Structure, analyse
 from qnet.text import listing, say
 
+_WANTED = "`calibration` must hold batches of inputs, or (inputs, labels) pairs"
 _FEW_BITS = 4
 _STATISTICS_FIT = 4.0  # A BatchNorm's running variance is within this factor of its input's.
 
@@ -51,7 +52,7 @@ def quantize(
     """
     result = copy_of(model)
     default = Precision(weight_bits, act_bits, weight_quantizer, act_quantizer)
-    batches = iter(()) if calibration is None else _real_batches(calibration, device_of(model))
+    batches = iter(()) if calibration is None else _real_batches(calibration, model)
     example = next(batches, None)
     if calibration is not None and example is None:
         raise ArgumentError("`calibration` holds no batches, or only blank ones such as zeros")
@@ -141,10 +142,16 @@ def _surprises(
         )
 
 
-def _real_batches(calibration: Iterable[Any] | Tensor, device: torch.device) -> Iterator[Tensor]:
-    """The inputs on that device, without blank batches and samples that are not finite."""
+def _real_batches(calibration: Iterable[Any] | Tensor, model: nn.Module) -> Iterator[Tensor]:
+    """The inputs as the model takes them, without blank batches and samples that are not finite."""
+    like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
     for batch in [calibration] if hasattr(calibration, "shape") else calibration:
-        x = torch.as_tensor(batch[0] if isinstance(batch, tuple | list) else batch, device=device)
+        x = batch[0] if isinstance(batch, tuple | list) else batch
+        try:
+            x = torch.as_tensor(x, device=like.device)
+        except (RuntimeError, TypeError, ValueError):
+            raise ArgumentError(f"{_WANTED}, not {type(x).__name__}") from None
+        x = x.to(like.dtype) if x.is_floating_point() else x
         if x.dim() > 1 and (is_finite := x.isfinite().flatten(1).all(1)).any():
             x = x if is_finite.all() else x[is_finite]  # Gaps in every sample may be intended.
         if x.isfinite().any() and not is_blank(x):
@@ -157,7 +164,7 @@ def calibrate(model: nn.Module, batches: Iterable[Tensor]) -> None:
     They are settled if training will see like activations, which needs BatchNorms whose running
     statistics describe their inputs. Otherwise the first pass in training mode fits them again.
     """
-    quantizers = [module for module in model.modules() if isinstance(module, Calibrated)]
+    quantizers = calibrated_in(model)
     variances: dict[nn.Module, list[Tensor]] = defaultdict(list)
 
     def measure(norm: Any, inputs: tuple[Tensor, ...]) -> None:
@@ -172,7 +179,12 @@ def calibrate(model: nn.Module, batches: Iterable[Tensor]) -> None:
         for norm in (module for module in model.modules() if isinstance(module, _BatchNorm)):
             hooks.enter_context(norm.register_forward_pre_hook(measure))
         for x in batches:
-            model(x)
+            try:
+                model(x)
+            except (RuntimeError, TypeError, ValueError) as error:
+                raise ArgumentError(
+                    f"{_WANTED}. On one of shape {tuple(x.shape)}, the model fails: {error}"
+                ) from error
     if all(_statistics_fit(norm, torch.stack(each).mean(0)) for norm, each in variances.items()):
         for quantizer in quantizers:
             if quantizer.stage == Stage.PROVISIONAL:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from qnet.gpu.faults import explaining_faults
 
@@ -19,17 +20,22 @@ Model = TypeVar("Model", bound=nn.Module)
 def copy_of(model: Model, hooks: bool = True) -> Model:
     """A deep copy, with or without the model's forward hooks.
 
-    It also takes tensors that were computed with gradients and kept on a module, as pruned weights
-    are. `copy.deepcopy` refuses those.
+    It also takes tensors that were computed with gradients, such as pruned weights and the features
+    that a hook has stored. `copy.deepcopy` refuses those.
     """
     ready: dict[int, Any] = {}
-    for module in model.modules():
-        kept = (value for value in vars(module).values() if isinstance(value, Tensor))
-        ready |= {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}
-        if not hooks:
-            ready[id(module._forward_hooks)] = OrderedDict()
-            ready[id(module._forward_pre_hooks)] = OrderedDict()
-    return copy.deepcopy(model, ready)
+    for module in () if hooks else model.modules():
+        ready[id(module._forward_hooks)] = OrderedDict()
+        ready[id(module._forward_pre_hooks)] = OrderedDict()
+    with _DetachingCopies():
+        return copy.deepcopy(model, ready)
+
+
+class _DetachingCopies(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
 
 
 def device_of(model: nn.Module) -> torch.device:

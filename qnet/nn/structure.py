@@ -44,6 +44,12 @@ _KEEP_THE_SIGN = {
     *(F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.adaptive_max_pool2d),
     *("view", "reshape", "flatten", "contiguous", "mean", "permute", "transpose", "squeeze"),
 }
+_KEEP_BOTH_SIGNS = {
+    *(nn.Identity, nn.Dropout, nn.Flatten, nn.AvgPool2d, torch.flatten, "flatten", "view"),
+    *(nn.Hardtanh, nn.Tanh, nn.PReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Hardswish),
+    *(torch.tanh, F.leaky_relu, F.elu, F.gelu, F.silu, operator.add),
+}
+_CENTRE = (*_LAYERS, _BatchNorm, nn.LayerNorm, nn.GroupNorm)
 _COMBINE = {operator.add, operator.mul, torch.cat}
 _PASS_AN_OFFSET = {operator.add, operator.sub, torch.add, "add", "add_", torch.cat, *_KEEP_THE_SIGN}
 
@@ -166,7 +172,7 @@ class InputSigns:
 
     Attributes:
         rectified: Layers behind a ReLU or the like.
-        centred: Layers right behind a BatchNorm or another layer.
+        centred: Layers behind a norm or another layer, and only such steps as keep both signs.
         offset: Layers whose input has a learned term, and so may turn negative in training.
         is_traced: False if the model cannot be traced, and nothing is known.
         is_certain: False if hooks or in-place operations may change what the trace shows.
@@ -196,13 +202,13 @@ def input_signs(model: nn.Module) -> InputSigns:
             inputs.setdefault(node.target, []).append(next(iter(node.all_input_nodes), None))
         if node.op.startswith("call") and _is_rectified(kind, node, rectified):
             rectified.add(node)
-        if _name_of(node).endswith("_") or node.kwargs.get(
-            "inplace", getattr(module, "inplace", 0)
-        ):
+        if isinstance(module, _CENTRE) or _keeps_both_signs(kind, module, node, centred):
+            centred.add(node)
+        is_in_place = node.kwargs.get("inplace", getattr(module, "inplace", False))
+        if (is_in_place or _name_of(node).endswith("_")) and node not in centred:
+            centred.difference_update(node.all_input_nodes[:1])
             offset.difference_update(node.all_input_nodes[:1] if node in rectified else ())
             is_certain &= node in rectified or kind in _KEEP_THE_SIGN
-        if isinstance(module, (*_LAYERS, _BatchNorm)) and len(node.users) == 1:
-            centred.add(node)
         is_learned = node.op == "get_attr" or (module is not None and module._parameters)
         if is_learned or (kind in _PASS_AN_OFFSET and offset.intersection(node.all_input_nodes)):
             offset.add(node)
@@ -221,6 +227,13 @@ def _is_rectified(kind: Any, node: fx.Node, rectified: set[fx.Node]) -> bool:
         return isinstance(terms, tuple | list) and bool(terms) and rectified.issuperset(terms)
     follows_one = any(first in rectified for first in node.all_input_nodes[:1])
     return kind in _RECTIFIERS or (kind in _KEEP_THE_SIGN and follows_one)
+
+
+def _keeps_both_signs(kind: Any, module: Any, node: fx.Node, centred: set[fx.Node]) -> bool:
+    terms = node.args if kind is operator.add else node.args[:1]
+    follows_them = all(isinstance(term, fx.Node) and term in centred for term in terms)
+    is_two_sided = kind in _KEEP_BOTH_SIGNS and getattr(module, "min_val", -1) < 0
+    return is_two_sided and bool(terms) and follows_them
 
 
 def _name_of(node: fx.Node) -> str:

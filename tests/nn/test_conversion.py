@@ -56,6 +56,21 @@ def test_a_w8a8_copy_keeps_the_weights_and_nearly_the_answers(x, capsys):
     assert "Quantized 3 layers. Left float: first, last" in capsys.readouterr().err
 
 
+def test_calibration_may_be_float64_and_what_is_no_batch_is_refused(x):
+    model = Net().eval()
+    expected = qnet.quantize(model, 8, 8, x)(x)
+    assert torch.equal(qnet.quantize(model, 8, 8, x.double().numpy())(x), expected)
+    for wrong, message in ([{"image": x}], "not dict"), ((x, torch.arange(16)), r"shape \(16,\)"):
+        with pytest.raises(ArgumentError, match=message):
+            qnet.quantize(model, 8, 8, wrong)
+
+
+def test_a_model_that_has_stored_its_features_is_copied(x):
+    model = Net()
+    model.features = {"all": [model(x)]}
+    assert torch.equal(qnet.quantize(model, 8, 8).features["all"][0], model.features["all"][0])
+
+
 def test_activations_are_unsigned_only_where_they_cannot_be_negative(x):
     copy = qnet.quantize(Net(), 8, 8, x.abs())
     lowest = [
@@ -141,10 +156,12 @@ NEVER_NEGATIVE = {
     "shuffle": [nn.ReLU(), Apply(shuffle)],
     "padding": [nn.ReLU(), nn.ReflectionPad2d(1)],
     "clamp": [Apply(lambda x: x.clamp(min=0))],
+    "hardtanh": [nn.Hardtanh(0, 1)],
     "in place": [Apply(lambda x: (x.relu_(), x)[1])],
 }
 ONE_SIDED = {
     "square": [Apply(torch.square)],
+    "offset": [nn.Tanh(), Apply(lambda x: x + 1)],
     "negative": [nn.LogSigmoid()],
     "some channels": [Apply(lambda x: torch.cat([x[:, :4].relu(), x[:, 4:]], 1))],
 }
@@ -160,9 +177,16 @@ def test_a_sign_is_never_constant_whatever_precedes_it(x, case, method):
 
 @pytest.mark.filterwarnings("ignore:at . bit")
 def test_a_sign_of_an_input_that_has_both_stays_at_zero(x):
-    model = qnet.quantize(around(nn.Hardtanh()))
+    model = qnet.quantize(around(nn.Softsign()))
     assert torch.equal(input_levels(model, x), qnet.ops.sign(model[0](x)))
     assert len(list(model.parameters())) == 6
+
+
+@pytest.mark.filterwarnings("ignore:at . bit")
+@pytest.mark.parametrize("act", [nn.Hardtanh(inplace=True), nn.PReLU(), Apply(lambda x: x + x)])
+def test_an_ordinary_binary_network_has_the_state_of_its_float_twin(act):
+    model = around(nn.BatchNorm2d(8), act)
+    assert qnet.quantize(model).state_dict().keys() == model.state_dict().keys()
 
 
 @pytest.mark.filterwarnings("ignore:at . bit")
@@ -182,6 +206,14 @@ def test_an_input_that_training_can_turn_negative_stays_signed(x):
     model = qnet.quantize(around(nn.ReLU(), qnet.nn.Shift(8)), 8, 8, x)
     model[2].bias.data -= 0.5
     assert input_levels(model, x).min().item() == pytest.approx(-0.5, abs=0.02)
+
+
+def test_an_input_that_starts_as_zeros_stays_signed(x):
+    model = qnet.quantize(around(nn.BatchNorm2d(8), Apply(shuffle)), 8, 8)
+    nn.init.zeros_(model[1].weight)
+    model(x)
+    nn.init.ones_(model[1].weight)
+    assert input_levels(model, x).min() < -0.5
 
 
 class Functional(nn.Module):
