@@ -27,6 +27,7 @@ from qnet.nn.inference import copy_of, infer
 from qnet.runtime import PackedModel
 from qnet.runtime.summary import Summary
 
+_MOST_EXAMPLES = 64  # that an uncalibrated model's scales are fitted to
 _FORMAT_SUFFIX = re.compile(r"\.(?!v\d$)[a-z]+\d?")  # such as .onnx and .h5, but not .v2 or .w1a1
 
 
@@ -55,7 +56,7 @@ def export(
             f"preprocess must be a qnet.Preprocess, not {type(preprocess).__name__}"
         )
     probe = _probe(example_input)
-    traced = trace(model, probe)
+    traced = trace(model, probe, _floats(example_input)[:_MOST_EXAMPLES])
     graph = fold(lower(traced))
     try:
         names = None if classes is None else tuple(map(str, classes))
@@ -103,9 +104,13 @@ def check_convertible(model: nn.Module, example_input: Tensor | Floats) -> None:
     lower(trace(trial, probe))
 
 
+def _floats(example_input: Tensor | Floats) -> Tensor:
+    return torch.as_tensor(example_input).detach().cpu().float()
+
+
 def _probe(example_input: Tensor | Floats) -> Tensor:
     """A few of the examples and some noise, since an example of zeros would exercise nothing."""
-    example = torch.as_tensor(example_input).detach().cpu().float()[:2]
+    example = _floats(example_input)[:2]
     if example.dim() not in (2, 4) or not example.isfinite().all():
         raise ArgumentError(
             "example_input must be a finite batch of shape (N, C, H, W) or (N, features), "

@@ -34,8 +34,11 @@ def input_codes(layer: str) -> str:
 
 
 @torch.no_grad()
-def trace(model: nn.Module, example: Tensor) -> Trace:
-    """Trace a float32 copy of the model, on the CPU and in evaluation mode."""
+def trace(model: nn.Module, example: Tensor, first_batch: Tensor | None = None) -> Trace:
+    """Trace a float32 copy of the model, on the CPU and in evaluation mode.
+
+    Quantizers that have seen no data are fitted to `first_batch` or, if that is blank, `example`.
+    """
     root = copy_of(model).cpu().float().eval()
     unfitted = {
         name: module
@@ -45,6 +48,8 @@ def trace(model: nn.Module, example: Tensor) -> Trace:
     if Tracer().is_leaf_module(root, ""):  # A tracer sees a layer only inside a parent.
         root = nn.Sequential(root).eval()
     try:
+        if unfitted and first_batch is not None:
+            root(first_batch.clone())
         expected = root(example.clone())
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         shape = tuple(example.shape)
@@ -76,8 +81,8 @@ def _warn_about_guessed_scales(quantizers: dict[str, Calibrated]) -> None:
     """Name those that the example has just given a scale. A threshold may have stayed at 0."""
     if waiting := [name for name, q in quantizers.items() if q.stage and q.fitted.any()]:
         warnings.warn(
-            "these quantizers have seen no data, so the file's scales come from the example and "
-            f"from noise. Train or calibrate the model first: {listing(waiting, most=3)}",
+            "these quantizers have seen no data, so the file's scales are guessed from the "
+            f"example. Train or calibrate the model first: {listing(waiting, most=3)}",
             QNetWarning,
             stacklevel=5,
         )

@@ -136,6 +136,14 @@ def test_an_uncalibrated_model_is_warned_about_and_left_alone(tmp_path):
     assert not layer.act_quantizer.is_calibrated
 
 
+def test_an_uncalibrated_model_is_packed_with_the_scales_of_its_first_batch(tmp_path):
+    layer, x = QLinear(16, 9, bias=False, weight_bits=8, act_bits=8), torch.randn(40, 16) / 500
+    with pytest.warns(qnet.QNetWarning, match="have seen no data"):
+        qnet.export(layer, x, tmp_path / "m.qnet")
+    packed = torch.from_numpy(qnet.load(tmp_path / "m.qnet")(x.numpy()))
+    torch.testing.assert_close(packed, layer.eval()(x))
+
+
 def test_an_uncalibrated_model_is_compared_with_the_scales_that_were_packed(tmp_path):
     layer, x = QLinear(16, 9, weight_bits=8, act_bits=4), 9 * torch.randn(200, 16)
     with pytest.warns(qnet.QNetWarning, match="have seen no data"):
