@@ -16,7 +16,11 @@ def run(
         str | None, typer.Option("--format", help="As data.format. Default: detected.")
     ] = None,
     split: Annotated[
-        str | None, typer.Option(help="train, val or test. Default: test, val, or else all images.")
+        str | None,
+        typer.Option(
+            help="train, val, test, or all of a set without splits. Default: test, val, or else "
+            "the images that were not trained on."
+        ),
     ] = None,
     skip_corrupt: Annotated[
         bool, typer.Option("--skip-corrupt", help="Go on without images that cannot be read.")
@@ -29,16 +33,17 @@ def run(
     """Measure accuracy in float32, in total and for each class."""
     from qnet.cli.held_out import held_out
     from qnet.data import Skipped, open_dataset
+    from qnet.data.dataset import WHOLE
     from qnet.text import say, table
 
     classifier = open_classifier(model, device, threads, imports)
     dataset = open_dataset(data, data_format)
     if dataset.description:
         say(f"Data: {dataset.description}")
-    split = split or dataset.evaluation_name
+    wants_all, split = split == WHOLE, split or dataset.evaluation_name
     skipped = Skipped() if skip_corrupt else None
     images = dataset.split_for(classifier.classes, split, skipped)
-    if split != "train":
+    if split != "train" and not wants_all:
         images, split, remark = held_out(images, split, model)
         if remark:
             say(remark)

@@ -34,7 +34,7 @@ def held_out(split: Split, name: str, model: Path) -> HeldOut:
     if (trained_on := _trained_on(model)) is None:
         remark = (
             "The data has no splits, and this model has no record of its training images, so the "
-            "accuracy may include some. A run's checkpoint or its own model.qnet has that record"
+            "accuracy may include some. Score the run's checkpoint to leave them out"
         )
         return HeldOut(split, name, remark if name == WHOLE else "")
     is_seen = Fingerprints.of(split).are_among(trained_on)

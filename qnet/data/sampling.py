@@ -51,10 +51,7 @@ class _Survey:
     @classmethod
     def of(cls, split: Split) -> "_Survey":
         """Open a few images, and many more only if those leave the colour or the range open."""
-        sample = _measure_each(split.sample(_FIRST_SAMPLE, _MOST_CLASSES), _traits)
-        traits = [each for each in sample if not isinstance(each, str)]
-        if not traits:
-            raise DataError(f"none of the sampled images can be read. For one: {sample[0]}")
+        traits = _measure_readable(split.sample(_FIRST_SAMPLE, _MOST_CLASSES), _traits)
         sizes = np.array([each.size for each in traits])
         if any(each.extremes for each in traits) or not any(each.is_colour for each in traits):
             traits += _traits_of_all(split)
@@ -156,10 +153,7 @@ def _statistics(split: Split, preprocess: Preprocess) -> tuple[Any, Any]:
         picture = preprocess.decode(image, _PHOTO_RESIZE)
         return np.reshape(picture.histogram(), (-1, 256)) / math.prod(picture.size)
 
-    sample = _measure_each(split, shares)
-    if not (histograms := [each for each in sample if not isinstance(each, str)]):
-        raise DataError(f"none of the sampled images can be read. For one: {sample[0]}")
-    histogram, levels = np.mean(histograms, axis=0), np.arange(256)
+    histogram, levels = np.mean(_measure_readable(split, shares), axis=0), np.arange(256)
     mean = histogram @ levels
     std = np.sqrt((histogram * (levels - mean[:, None]) ** 2).sum(axis=1)).round(2).clip(min=1)
     return mean.round(2 if std.max() > 1 else 0), std  # Fractions alone each like the 0-1 scale.
@@ -173,6 +167,14 @@ def _traits_of_all(split: Split) -> list[_Traits]:
         chosen, lambda image: None if is_8_bit_grey(image) else _traits(image, _COLOUR_SIDE)
     )
     return [each for each in traits if isinstance(each, _Traits)]
+
+
+def _measure_readable(split: Split, measure: Callable[[Any], T]) -> list[T]:
+    """Measure the images that can be read, of which there must be one."""
+    attempts = _measure_each(split, measure)
+    if not (results := [each for each in attempts if not isinstance(each, str)]):
+        raise DataError(f"none of the sampled images can be read. For one: {attempts[0]}")
+    return results
 
 
 def _measure_each(split: Split, measure: Callable[[Any], T]) -> list[T | str]:

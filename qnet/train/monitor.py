@@ -87,7 +87,9 @@ class Monitor(Silent):
             if self._starved_logs == 2:  # The first may be only the workers' start.
                 self._say(
                     f"The loader is the bottleneck: {share:.0%} of the time goes on waiting for "
-                    "it. Raise data.workers, or store smaller images on a faster disk"
+                    "it. Later epochs are quicker as far as the set fits in data.cache. Otherwise "
+                    "use more cores (data.workers), install torchvision so that a GPU decodes "
+                    "JPEGs too, or store smaller images on a faster disk"
                 )
 
     def epoch_done(

@@ -82,6 +82,8 @@ def test_commands_and_later_runs_score_only_images_that_were_not_trained_on(qnet
             for data in ("photos", "seen")
         )
         assert (whole["count"], whole["split"], seen["split"]) == (6, "held out", "train")
+    every = qnet_command("eval", "alone.pt", "--data", "photos", "--split", "all").out
+    assert "on 30 images (all)" in every
     assert "no record of its training" in qnet_command("eval", "m.qnet", "--data", "photos").error
     later = fit(f"model.init={result.dir}", "data.split_seed=1", "data.val_fraction=0.5")
     first, second = (Checkpoint.load(r.dir / "last.pt").division for r in (result, later))
