@@ -89,7 +89,8 @@ def load_task(
     sources = open_sources(config, history, train_data, val_data, once)
     resumed = history.checkpoint if history.is_resumed else None
     if resumed is None:
-        before = history.checkpoint and once(partial(division_of, history.checkpoint))
+        start = history.checkpoint
+        before = None if start is None else once(partial(division_of, start))
         earlier = NO_DIGESTS if before is None else before.trained_on
         recorded = division = divide(sources.images, len(sources.train), config, earlier)
         if config.val_path is not None and val_data is None:
