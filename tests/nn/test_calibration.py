@@ -274,6 +274,15 @@ def test_a_copy_keeps_its_scales(x, training, clone):
     assert torch.equal(clone(model)(9 * x), model(9 * x))
 
 
+def test_a_model_from_the_meta_device_is_whole_once_its_state_is_assigned():
+    trained, x = QLinear(8, 4, act_bits=4), torch.randn(9, 8)
+    expected = trained(x)
+    with torch.device("meta"):
+        layer = QLinear(8, 4, act_bits=4)
+    layer.load_state_dict(trained.state_dict(), assign=True)
+    assert torch.equal(layer.to("cpu")(x), expected)
+
+
 def test_initialising_every_parameter_does_not_pass_for_a_scale(x):
     model = qnet.quantize(network(nn.Identity), 8, 8)
     for parameter in model.parameters():

@@ -177,6 +177,8 @@ class Calibrated(Quantizer):
         """Declare the present scale to be of that stage."""
         self.stage = stage
         self._last_fit = self.fitted.detach().clone() if stage == Stage.PROVISIONAL else None
+        if self.settled_sign.is_meta:  # A state that is loaded with `assign=True` leaves it there.
+            self.settled_sign = self.fitted.new_zeros(())
         self.settled_sign.fill_(0 if stage < Stage.SETTLED else -1 if self.levels[0] < 0 else 1)
 
     def reset(self) -> None:
