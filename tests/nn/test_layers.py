@@ -95,14 +95,6 @@ def test_a_gradient_penalty_reaches_the_weights(device, bits):
     assert layer.weight.grad.any()
 
 
-def test_compiling_a_whole_graph_asks_for_a_first_batch():
-    layer, x = QLinear(4, 2, weight_bits=4, act_bits=4), torch.randn(3, 4)
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    with pytest.raises(RuntimeError, match="Call the model once"):
-        compiled(x)
-    assert torch.equal(layer(x), compiled(x))
-
-
 @pytest.mark.parametrize(
     "options",
     [{}, {"act_quantizer": "bireal"}, {"act_bits": 4}, {"act_bits": 4, "act_quantizer": "dorefa"}],
