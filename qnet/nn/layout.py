@@ -8,6 +8,7 @@ trial shows that no code in the model, such as a `view`, depends on the layout.
 import dis
 import inspect
 import random
+from collections.abc import Iterable
 from types import CodeType
 from typing import Any
 
@@ -68,12 +69,22 @@ class ChannelsLastInput:
 
 
 def users_code(module: nn.Module) -> list[CodeType]:
-    """The methods that a module has from classes other than torch's and qnet's, but `__init__`."""
-    classes = (
-        c for c in type(module).__mro__ if c.__module__.split(".")[0] not in ("torch", "qnet")
-    )
-    methods = (value for c in classes for name, value in vars(c).items() if name != "__init__")
-    return [inspect.unwrap(m).__code__ for m in methods if inspect.isfunction(m)]
+    """The user's code that a call of the module may run: its methods, and what they name."""
+    owners = module, *type(module).__mro__
+    found = _users_functions(v for o in owners for k, v in vars(o).items() if k != "__init__")
+    for function in found:  # It grows on the way.
+        named = map(function.__globals__.get, function.__code__.co_names)
+        found += [other for other in _users_functions(named) if other not in found]
+    return [function.__code__ for function in found]
+
+
+def _users_functions(values: Iterable[Any]) -> list[Any]:
+    functions = (inspect.unwrap(value) for value in values if inspect.isfunction(value))
+    return [
+        function
+        for function in filter(inspect.isfunction, functions)
+        if str(function.__module__).split(".")[0] not in ("torch", "qnet")
+    ]
 
 
 def _is_unnoticed(model: nn.Module, x: Tensor) -> bool:

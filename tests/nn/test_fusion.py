@@ -283,12 +283,15 @@ def users_model(device, flatten=lambda x: x.flatten(1)):
 def test_a_users_model_is_fused_in_any_layout_that_it_bears(fusing_device, monkeypatch, views):
     """From its first step on, in which it fits its thresholds."""
     monkeypatch.setattr(fused, "_LARGEST_KEPT_BYTES", 0)
-    model, x = users_model(fusing_device, lambda x: x.view(len(x), -1) if views else x.flatten(1))
+    model, x = users_model(
+        fusing_device, (lambda x: x.view(x.size(0), -1)) if views else nn.Flatten()
+    )
     with Calls() as calls:
         actual = outcome(model, x.requires_grad_())
     assert_alike(actual, unfused(model, x))
     assert all(tensor.is_contiguous() for tensor in actual.values())
     assert calls.counts["latent_gradient"] == 2
+    assert all(norm.recomputes_input for norm in model.norms)
     assert calls.counts["norm_gradient"] == (0 if views else 2)
     assert model.state_dict().keys() >= Users(None).state_dict().keys()
 
@@ -319,12 +322,15 @@ def test_a_changed_output_is_kept_and_not_computed_again(fusing_device, monkeypa
     assert_alike(outcome(model, x), unfused(model, x))
 
 
+def shuffled(x):
+    return x.view(len(x), -1).view_as(x) if x.shape[0] > 2 else x
+
+
 class Shuffles(Users):
+    """It has a `view` that a trial on two images misses."""
+
     def forward(self, x):
-        x = self.convs[0](self.first(x))
-        if len(x) > 2:  # which a trial's batch is not
-            x = x.view(len(x), -1).view_as(x)
-        return self.last(self.norms[0](x).flatten(1))
+        return self.last(self.norms[0](shuffled(self.convs[0](self.first(x)))).flatten(1))
 
 
 class Clamps(Users):
