@@ -1,3 +1,4 @@
+import os
 import shlex
 import shutil
 import sys
@@ -28,6 +29,8 @@ def run(
     from qnet.config import load_config
 
     load_config(config, overrides or ())  # A mistake shows before torch's slow import.
+    # With CUDA's default of 8 work queues, nvJPEG's streams wait behind the training step.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
     from qnet.train import fit, rehearse
     from qnet.train.ranks import is_leader

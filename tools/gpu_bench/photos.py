@@ -16,7 +16,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from gpu_bench.rows import Row
-from qnet.machine import usable_cores
+from qnet.machine import free_memory, usable_cores
 
 _CLASSES = 1000
 _LEAST_RATE = 10_000  # images a second, with nothing kept
@@ -26,25 +26,36 @@ _SYNTHETIC = "data.path=synthetic", "data.augment.resized_crop=null"
 def photo_rows(photos: Path, batch: int, count: int = 100_000) -> Iterator[Row]:
     """Times of a step, on `count` links to the JPEGs in `photos`. Each link is its own image."""
     with tempfile.TemporaryDirectory() as scratch:
-        data = link_photos(photos, Path(scratch, "data"), count)
+        whole = link_photos(photos, Path(scratch, "whole"), count)
+        quarter = link_photos(photos, Path(scratch, "quarter"), count // 4)  # to save time
+        half_fits = _share_for(photos, count // 8)
 
         def steps(epochs: int, *options: str) -> list[float]:
             run = f"run.dir={tempfile.mkdtemp(dir=scratch)}", f"train.batch_size={batch}"
             return [batch / rate for rate in epoch_rates(epochs, *run, *options)]
 
         resident = statistics.median(steps(8, *_SYNTHETIC, f"data.classes={_CLASSES}")[1:])
-        first, second, third = steps(3, f"data.path={data}")
-        _, partly = steps(2, f"data.path={data}", "data.cache=0.1")
-        _, uncached = steps(2, f"data.path={data}", "data.cache=0")
-        peer = torchvision_step(data / "train", batch)
-    limit = batch / _LEAST_RATE
-    yield Row(
-        f"JPEG files, the first epoch with its warm-up, and {_LEAST_RATE:,}/s", first, limit, 1
-    )
-    yield Row(f"JPEG files, none kept, and {_LEAST_RATE:,} images/s", uncached, limit, 1)
+        first, second = steps(2, f"data.path={whole}")
+        uncached, partly = (
+            statistics.mean(steps(3, f"data.path={quarter}", f"data.cache={share:.4f}")[1:])
+            for share in (0, half_fits)
+        )
+        peer = torchvision_step(quarter / "train", batch)
+    limit, rate = batch / _LEAST_RATE, f"{_LEAST_RATE:,} images/s"
+    yield Row(f"JPEG files, none kept, and {rate}", uncached, limit, 1)
     yield Row("The same, and torchvision's loader without a model", uncached, peer)
-    yield Row("JPEG files, later epochs, and resident data", (second + third) / 2, resident, 0.85)
-    yield Row("The same with `data.cache=0.1`", partly, resident)
+    yield Row(f"The first epoch with all warm-up, and {rate}", first, limit, 1)
+    yield Row("The second epoch, and resident data", second, resident, 0.85)
+    yield Row("The same where half of the set fits", partly, resident)
+
+
+def _share_for(photos: Path, count: int) -> float:
+    """The `data.cache` that holds about so many of these photos."""
+    sizes = []
+    for photo in photos.iterdir():
+        with Image.open(photo) as picture:
+            sizes.append(3 * picture.width * picture.height)
+    return min(0.5, count * statistics.mean(sizes) / (free_memory() + torch.cuda.mem_get_info()[0]))
 
 
 def link_photos(photos: Path, folder: Path, count: int) -> Path:
@@ -88,7 +99,7 @@ def torchvision_step(folder: Path, batch: int) -> float:
         images, batch, True, num_workers=workers, pin_memory=True, multiprocessing_context="fork"
     )
     times = []
-    for x, _ in islice(loader, 7 * workers):  # Workers deliver in rounds, and one warms them up.
+    for x, _ in islice(loader, 6 * workers):  # Workers deliver in rounds, and one warms them up.
         x.cuda(non_blocking=True)
         times.append(time.perf_counter())
     torch.cuda.synchronize()
