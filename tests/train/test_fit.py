@@ -200,12 +200,17 @@ def learning_of(*overrides):
         ["optimizer.name=sgd"],
         ["optimizer.name=nadam", "optimizer.binary={name: bop, lr: 0.01, threshold: 0.00001}"],
         ["optimizer.name=muon", "train.accumulate=2", "train.clip_norm=1"],
-        ["data.augment={crop: 1, mixup: 0.2, cutmix: 0.2}", "data.stream=true", "data.workers=2"],
+        [
+            "data.augment={crop: 1, mixup: 0.2, cutmix: 0.2}",
+            "data.stream=true",
+            "data.workers=2",
+            "train.epochs=20",
+        ],
     ],
 )
 def test_the_kernels_learn_what_the_reference_does(overrides):
     """A flipped sign soon sends two runs their own ways, so they agree only as two seeds do."""
-    options = *overrides, "run.device=cuda", "train.epochs=8"
+    options = "run.device=cuda", "train.epochs=8", *overrides
     top1, loss, flips = learning_of(*options)
     expected = learning_of(*options, "run.backend=reference")
     assert top1 >= expected[0] - 4
