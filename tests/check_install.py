@@ -175,8 +175,8 @@ def test_the_sdist_holds_what_the_build_needs_and_no_more(dist):
     (path,) = dist.glob("*.tar.gz")
     with tarfile.open(path) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
-    loose = {"CMakeLists.txt", "LICENSE", "PKG-INFO", "README.md", "pyproject.toml"}
-    assert names == sources(*PACKAGED, "cpu") | loose
+    loose = {"CHANGELOG.md", "CMakeLists.txt", "LICENSE", "README.md", "pyproject.toml"}
+    assert names == sources(*PACKAGED, "cpu") | loose | {"PKG-INFO"}
 
 
 def test_the_wheel_holds_the_package_its_data_and_its_licence(wheel):

@@ -37,7 +37,7 @@ MEMBERS = {
     "qnet.nn.BinaryQuantizer": "magnitude",
     "qnet.nn.Quantizer": "grid",
     "qnet.runtime.classifier.Prediction": "label index probability",
-    "qnet.train.Result": "dir model metrics report",
+    "qnet.train.Result": "dir model metrics report verdict",
 }
 
 
