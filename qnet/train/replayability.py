@@ -1,10 +1,16 @@
 """Finding what a model does on the host, which a CUDA graph would refuse or silently leave out."""
 
+import inspect
 import pickle
 import random
+import sys
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,8 +18,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from qnet.nn.eligibility import hooks_of
+
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 _TORCHS_OWN = set(vars(nn.Module()))
+_LIBRARIES = {"torch", "qnet", "numpy", *sys.stdlib_module_names}
 _EARLIER = "qnet: made before training"
 _SYNC_WARNING = "called a synchronizing CUDA operation"
 
@@ -30,11 +39,11 @@ def mark_earlier_graphs(model: nn.Module) -> None:
 def find_obstacle(model: nn.Module, work: Callable[[], object]) -> str | None:
     """Do the work, which runs the model, and say why a replay would not do the same, if so."""
     tensors: list[Tensor] = []  # kept alive, so that no other tensor can get their ids
-    before = dict(_host_state(model, tensors))
+    before = _host_state(model, tensors)
     if waits := _lines_that_wait(work):
         return f"{waits[0]} waits for the GPU"
-    for name, value in _host_state(model, tensors):
-        if name not in before or before[name] != value:
+    for name, value in _host_state(model, tensors).items():
+        if before.get(name) != value:
             return f"each step changes {name}"
     if any(_EARLIER in notes for notes in _autograd_notes(model)):
         return "a tensor that was computed from the weights before the run still has its grad_fn"
@@ -48,16 +57,75 @@ def _autograd_notes(model: nn.Module) -> Iterator[dict[str, bool]]:
             yield node.metadata
 
 
-def _host_state(model: nn.Module, tensors: list[Tensor]) -> Iterator[tuple[str, object]]:
-    yield "the state of Python's `random`", random.getstate()
-    yield "the state of `numpy.random`", pickle.dumps(np.random.get_state())
-    yield "the state of torch's CPU generator", torch.get_rng_state().numpy().tobytes()
+def _host_state(model: nn.Module, tensors: list[Tensor]) -> dict[str, list[object]]:
+    """Return summaries of the values that each name stands for. Closures may share a name."""
+    state: dict[str, list[object]] = {
+        "the state of Python's `random`": [random.getstate()],
+        "the state of `numpy.random`": [pickle.dumps(np.random.get_state())],
+        "the state of torch's CPU generator": [torch.get_rng_state().numpy().tobytes()],
+    }
+    for name, buffer in model.named_buffers(prefix="model"):
+        tensors.append(buffer)
+        state[f"`{name}`"] = [id(buffer)]
+    for name, value in _variables(model):
+        state.setdefault(f"`{name}`", []).append(_summary(value, tensors))
+    return state
+
+
+def _variables(model: nn.Module) -> Iterator[tuple[str, object]]:
+    """Yield the modules' attributes, then all that a user's code can reach from them, by name."""
+    waiting: deque[tuple[str, object]] = deque()
     for path, module in model.named_modules(prefix="model"):
-        for name, buffer in module.named_buffers(recurse=False):
-            tensors.append(buffer)
-            yield f"`{path}.{name}`", id(buffer)
-        for name in sorted(vars(module).keys() - _TORCHS_OWN):
-            yield f"`{path}.{name}`", _summary(vars(module)[name], tensors)
+        waiting += [(f"{path}.{n}", v) for n, v in vars(module).items() if n not in _TORCHS_OWN]
+        waiting += [(f"{path}'s hook", h) for hooks in hooks_of(module) for h in hooks.values()]
+        waiting.append((path, type(module)))
+    seen: dict[int, object] = {}
+    while waiting:
+        name, value = waiting.popleft()
+        yield name, value
+        if id(value) not in seen:
+            seen[id(value)] = value
+            waiting += _references(name, value)
+
+
+def _references(name: str, value: object) -> Iterator[tuple[str, object]]:
+    """Yield a function's globals and closure, or the attributes of a user's class or object."""
+    if isinstance(value, partial):
+        yield from ((name, part) for part in (value.func, *value.args, *value.keywords.values()))
+    elif isinstance(value, MethodType):
+        yield from ((name, part) for part in (value.__func__, value.__self__))
+    elif isinstance(value, FunctionType):
+        yield from _variables_of(value)
+    elif isinstance(value, type):
+        for owner in (c for c in value.__mro__ if _is_users(c.__module__)):
+            yield from ((f"{owner.__name__}.{key}", part) for key, part in vars(owner).items())
+    elif isinstance(value, SimpleNamespace) or (
+        _is_users(type(value).__module__) and not isinstance(value, nn.Module | Tensor)
+    ):
+        yield name, type(value)
+        yield from ((f"{name}.{key}", part) for key, part in getattr(value, "__dict__", {}).items())
+
+
+def _variables_of(function: FunctionType) -> Iterator[tuple[str, object]]:
+    """Yield the variables from outside that a user's function names, behind any decorator."""
+    if (wrapped := getattr(function, "__wrapped__", None)) is not None:
+        yield function.__name__, wrapped
+    if _is_users(function.__globals__.get("__name__")):
+        code, names = function.__code__, function.__globals__
+        yield from ((name, names[name]) for name in _names_in(code) if name in names)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # It has no value yet.
+                yield name, cell.cell_contents
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _names_in(inner)
+
+
+def _is_users(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] not in _LIBRARIES
 
 
 def _summary(value: object, tensors: list[Tensor], depth: int = 2) -> object:

@@ -233,6 +233,60 @@ def test_work_on_the_host_is_an_obstacle_to_replays(cause):
     assert cause in find_obstacle(model, partial(model, torch.randn(4, 6)))
 
 
+CALLS = 0
+
+
+def count_globally():
+    global CALLS
+    CALLS += 1
+
+
+def counter():
+    calls = 0
+
+    def count(*_):
+        nonlocal calls
+        calls += 1
+
+    return count
+
+
+class Schedule:
+    shared = 0
+
+    def __init__(self):
+        self.own = 0
+
+    def __call__(self, *_):
+        self.own += 1
+
+    @torch.no_grad()
+    def advance_all(self, *_):
+        type(self).shared += 1
+
+
+@pytest.mark.parametrize(
+    ("cause", "hook"),
+    [
+        ("`CALLS`", lambda *_: count_globally()),
+        ("`calls`", counter()),
+        ("hook.own`", Schedule()),
+        ("`Schedule.shared`", Schedule().advance_all),
+        ("hook`", partial(lambda outputs, *given: outputs.append(1), [])),
+    ],
+)
+def test_state_outside_the_modules_is_an_obstacle_too(cause, hook):
+    model = small_model()
+    model[0].register_forward_hook(hook)
+    assert cause in find_obstacle(model, partial(model, torch.randn(4, 6)))
+
+
+def test_reading_outside_state_is_no_obstacle():
+    schedule = Schedule()
+    model = small_model(Quirk(lambda *_: 1 + schedule.own + CALLS))
+    assert find_obstacle(model, partial(model, torch.randn(4, 6))) is None
+
+
 def test_changing_tensors_in_place_is_no_obstacle():
     model = small_model(Quirk(lambda *_: 2))
     assert find_obstacle(model, partial(model, torch.randn(4, 6))) is None
