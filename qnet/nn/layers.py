@@ -1,5 +1,6 @@
 """QActivation, QConv2d and QLinear."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ from qnet.ops import backend, fused
 from qnet.ops.binary import filter_scales, has_unsafe_stride, product_dtype, subsampled
 from qnet.ops.reference import pad
 
+_NO_PADDING = 0, 0, 0, 0
 _ROUNDING = 1e-5
 # Large outputs of fused convolutions, each with its version and what it was computed from.
 _origins = WeakTensorKeyDictionary()
@@ -184,10 +186,8 @@ class QConv2d(QLayer, nn.Conv2d):
         self, x: Tensor, shift: Tensor | None = None
     ) -> tuple[fused.ConvOptions, fused.Operands] | None:
         """The layer on `x + shift` in the terms of a fused op, if one can stand in for it."""
-        if not (self.training and suits_rows(x)) or (self.groups, self.padding_mode) != (
-            1,
-            "zeros",
-        ):
+        is_ordinary = self.groups == 1 and self.padding_mode == "zeros"
+        if not (self.training and is_ordinary and suits_rows(x)):
             return None
         modules: Any = self._modules
         act, quantizer = modules.get("act_quantizer"), modules.get("weight_quantizer")
@@ -225,7 +225,7 @@ class QConv2d(QLayer, nn.Conv2d):
         is_unsafe = has_unsafe_stride(x, window)
         if not (self.pad_value or is_unsafe):
             return self._conv_forward(x, weight, bias)
-        x, window = self._padded(x), Window(window.kernel, window.stride, dilation=window.dilation)
+        x, window = self._padded(x), replace(window, padding=_NO_PADDING)
         if is_unsafe:
             x, window = subsampled(x, window, 0), Window()
         return F.conv2d(x, weight, bias, window.stride, 0, window.dilation, self.groups)
@@ -244,10 +244,7 @@ class QConv2d(QLayer, nn.Conv2d):
             return self.binary_product(x[None], weight, scale)[0]
         window = conv_window(self)
         if self.padding_mode != "zeros":
-            x, window = (
-                self._padded(x),
-                Window(window.kernel, window.stride, dilation=window.dilation),
-            )
+            x, window = self._padded(x), replace(window, padding=_NO_PADDING)
         return ops.binary_conv2d(
             x,
             weight,

@@ -28,7 +28,7 @@ _TRIAL_IMAGES = 2
 def prefer_channels_last(model: nn.Module) -> None:
     """Give the model a `ChannelsLastInput`, unless it has one."""
     if not any(isinstance(hook, ChannelsLastInput) for hook in model._forward_pre_hooks.values()):
-        model.register_forward_pre_hook(ChannelsLastInput())
+        model.register_forward_pre_hook(ChannelsLastInput(), with_kwargs=True)
 
 
 def has_users_hooks(module: nn.Module) -> bool:
@@ -46,8 +46,8 @@ class ChannelsLastInput:
         self._hooks: list[dict[int, Any]] = []
         self._is_unnoticed = False
 
-    def __call__(self, model: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if torch.compiler.is_compiling() or not model.training or len(inputs) != 1:
+    def __call__(self, model: nn.Module, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling() or not model.training or len(inputs) != 1 or options:
             return None
         if not is_fusing(x := inputs[0]) or x.stride(1) == 1 or hasattr(model, "_is_replica"):
             return None  # DataParallel's replicas are new at every step, and share this hook.
@@ -62,7 +62,7 @@ class ChannelsLastInput:
             self._children = [module._modules for module in model.modules()]
             self._tried = [dict(children) for children in self._children]
             self._is_unnoticed = _is_unnoticed(model, x)
-        return (ToChannelsLast.apply(x),) if self._is_unnoticed else None
+        return ((ToChannelsLast.apply(x),), options) if self._is_unnoticed else None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()  # A copy makes its own trial.

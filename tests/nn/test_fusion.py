@@ -358,6 +358,17 @@ def test_what_a_users_code_does_between_layers_is_kept(fusing_device, monkeypatc
     assert_alike(outcome(model, x), unfused(model, x))
 
 
+def test_features_that_a_keyword_asks_for_can_be_viewed(fusing_device):
+    class Backbone(Users):
+        def forward(self, x, features=False):
+            y = self.norms[1](self.convs[1](self.norms[0](self.convs[0](self.first(x)))))
+            return y if features else self.last(y.flatten(1))
+
+    with pytest.warns(qnet.QNetWarning):
+        model = qnet.quantize(Backbone(None)).to(fusing_device)
+    assert model(torch.randn(4, 3, 6, 6, device=fusing_device), features=True).is_contiguous()
+
+
 def test_debug_mode_names_the_layer_in_a_backward_pass(fusing_device, monkeypatch):
     model, names = network(fusing_device)[:2], []
 
