@@ -12,6 +12,7 @@ from qnet.errors import ConversionError, QNetWarning
 from qnet.nn.inference import copy_of
 from qnet.nn.leaves import Tracer
 from qnet.nn.quantizers import Calibrated, Stage
+from qnet.nn.quantizers.calibration import is_blank
 from qnet.text import listing
 
 
@@ -37,7 +38,7 @@ def input_codes(layer: str) -> str:
 def trace(model: nn.Module, example: Tensor, first_batch: Tensor | None = None) -> Trace:
     """Trace a float32 copy of the model, on the CPU and in evaluation mode.
 
-    Quantizers that have seen no data are fitted to `first_batch` or, if that is blank, `example`.
+    Quantizers that have seen no data are fitted to `first_batch`, by default `example`.
     """
     root = copy_of(model).cpu().float().eval()
     unfitted = {
@@ -54,7 +55,7 @@ def trace(model: nn.Module, example: Tensor, first_batch: Tensor | None = None) 
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         shape = tuple(example.shape)
         raise ConversionError(f"the model fails on an input of shape {shape}: {error}") from error
-    _warn_about_guessed_scales(unfitted)
+    _report_first_fit(unfitted, example if first_batch is None else first_batch)
     if not isinstance(expected, Tensor):
         raise ConversionError(f"the model must return one tensor, not {type(expected).__name__}")
     try:
@@ -77,15 +78,21 @@ def _default_arguments(model: nn.Module) -> dict[str, Any]:
     return {p.name: p.default for p in others if p.default is not p.empty}
 
 
-def _warn_about_guessed_scales(quantizers: dict[str, Calibrated]) -> None:
-    """Name those that the example has just given a scale. A threshold may have stayed at 0."""
-    if waiting := [name for name, q in quantizers.items() if q.stage and q.fitted.any()]:
-        warnings.warn(
-            "these quantizers have seen no data, so the file's scales are guessed from the "
-            f"example. Train or calibrate the model first: {listing(waiting, most=3)}",
-            QNetWarning,
-            stacklevel=5,
+def _report_first_fit(quantizers: dict[str, Calibrated], batch: Tensor) -> None:
+    """Name those that have just been given a scale. A threshold may have stayed at 0."""
+    if not (fitted := [name for name, q in quantizers.items() if q.stage and q.fitted.any()]):
+        return
+    names = listing(fitted, most=3)
+    if is_blank(batch):
+        raise ConversionError(
+            "these quantizers have seen no data, and a blank example cannot give them scales. "
+            f"Train or calibrate the model, or pass real inputs as the example: {names}"
         )
+    warnings.warn(
+        f"these quantizers have seen no data, so their scales are fitted to the example: {names}",
+        QNetWarning,
+        stacklevel=5,
+    )
 
 
 def _name_nodes(graph: fx.Graph) -> dict[fx.Node, str]:

@@ -136,6 +136,12 @@ def test_an_uncalibrated_model_is_warned_about_and_left_alone(tmp_path):
     assert not layer.act_quantizer.is_calibrated
 
 
+def test_scales_are_never_taken_from_a_blank_example(tmp_path):
+    with pytest.raises(ConversionError, match="blank example"):
+        qnet.export(QLinear(4, 4, act_bits=4), torch.zeros(1, 4), tmp_path / "m.qnet")
+    assert not list(tmp_path.iterdir())
+
+
 def test_an_uncalibrated_model_is_packed_with_the_scales_of_its_first_batch(tmp_path):
     layer, x = QLinear(16, 9, bias=False, weight_bits=8, act_bits=8), torch.randn(40, 16) / 500
     with pytest.warns(qnet.QNetWarning, match="have seen no data"):
