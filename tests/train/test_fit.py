@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
@@ -209,10 +210,14 @@ def learning_of(*overrides):
     ],
 )
 def test_the_kernels_learn_what_the_reference_does(overrides):
-    """A flipped sign soon sends two runs their own ways, so they agree only as two seeds do."""
-    options = "run.device=cuda", "train.epochs=8", *overrides
-    top1, loss, flips = learning_of(*options)
-    expected = learning_of(*options, "run.backend=reference")
+    """A flipped sign soon sends two runs their own ways, so the means of three are compared."""
+
+    def mean_of(*more):
+        options = "run.device=cuda", "train.epochs=8", *overrides, *more
+        runs = [learning_of(*options, f"run.seed={seed}") for seed in range(3)]
+        return [np.mean(figures, axis=0).tolist() for figures in zip(*runs, strict=True)]
+
+    (top1, loss, flips), expected = mean_of(), mean_of("run.backend=reference")
     assert top1 >= expected[0] - 4
     assert loss == pytest.approx(expected[1], rel=0.1)
     assert flips == pytest.approx(expected[2], rel=0.25, abs=0.02)
