@@ -105,8 +105,8 @@ class SignConv(Function):
         if grad is None:
             grad = origin[0].new_zeros(ctx.result, dtype=ctx.options.dtype)
         run, grad = _receive(grad)
-        signs = _signs(run, ctx.options, *origin)
-        return None, None, *_conv_gradients(run, ctx.options, origin, signs, grad, carried, needs)
+        of_signs = _conv_gradients(ctx.options, grad, _signs(run, ctx.options, *origin), needs)
+        return None, None, *_operand_gradients(run, ctx.options, origin, of_signs, carried, needs)
 
 
 class Normalize(Function):
@@ -160,7 +160,9 @@ class ResidualUnit(Function):
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (run, grad), saved, needs = _receive(grad), ctx.saved_tensors, ctx.needs_input_grad[2:]
         grad, inner, sums, *signs = _unit_gradients(run, (ctx.options, ctx.norm), grad, *saved)
-        gradients = _conv_gradients(run, ctx.options, saved, signs, grad, inner, needs)
+        of_signs = _conv_gradients(ctx.options, grad, signs, needs)
+        del grad, signs  # The next results can take their memory.
+        gradients = _operand_gradients(run, ctx.options, saved, of_signs, inner, needs)
         return None, None, *gradients, None, None, None, *sums.unbind()
 
 
@@ -326,28 +328,26 @@ def _through_signs(run: ModuleType, options: ConvOptions, *tensors: Any) -> Grad
 
 
 def _conv_gradients(
+    options: ConvOptions, grad: Tensor, signs: Sequence[Tensor], needs: Sequence[bool]
+) -> Gradients:
+    """Those of the two `signs` and of the bias. `needs` has an entry for each of the `Operands`."""
+    (x, weight), needed = signs, (needs[0] or needs[1], needs[2], needs[4])
+    return convolution_gradients(grad, x, weight, options.window, 1, options.pad_value, needed)
+
+
+def _operand_gradients(
     run: ModuleType,
     options: ConvOptions,
     origin: Sequence[Any],
-    signs: Sequence[Tensor],
-    grad: Tensor,
+    of_signs: Gradients,
     carried: Tensor | None,
     needs: Sequence[bool],
 ) -> Gradients:
     """Those of the `Operands`. `carried` is the gradient of the shortcut's input."""
-    (x, shift, weight), needed = origin[:3], (needs[0] or needs[1], needs[2], needs[4])
-    grad_x, grad_weight, grad_bias = convolution_gradients(
-        grad, signs[0], signs[1], options.window, 1, options.pad_value, needed
-    )
+    (x, shift, weight), (grad_x, grad_weight, grad_bias) = origin[:3], of_signs
     if grad_x is not None and grad_x.dtype != x.dtype:
         grad_x = grad_x.to(x.dtype)
-    grad_x, grad_shift, grad_weight = _through_signs(
-        run, options, x, shift, weight, grad_x, carried, grad_weight
-    )
-    return (
-        grad_x if needs[0] else None,
-        grad_shift if needs[1] else None,
-        grad_weight,
-        None,
-        grad_bias,
-    )
+    given = grad_x, carried, grad_weight
+    grad_x, grad_shift, grad_weight = _through_signs(run, options, x, shift, weight, *given)
+    of_input = grad_x if needs[0] else None, grad_shift if needs[1] else None
+    return *of_input, grad_weight, None, grad_bias
