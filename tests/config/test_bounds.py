@@ -41,9 +41,8 @@ def test_what_would_exhaust_the_machine_or_a_float_is_refused(override):
 
 
 def test_a_model_or_a_set_larger_than_memory_is_refused_before_it_is_built(monkeypatch):
-    monkeypatch.setattr(
-        "psutil.virtual_memory", lambda: type("Memory", (), {"total": 2**33, "available": 2**33})
-    )
+    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": 2**33}))
+    monkeypatch.setattr(synthetic, "free_memory", lambda: 2**33)
     with pytest.raises(ConfigError, match=r"width 64 needs about 7\d\d\.\d+ GB"):
         build_model(ModelConfig(width=64), (3, 32, 32), 10)
     with pytest.raises(DataError, match=r"take 13\.09 GB"):

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import psutil
 
 from qnet.data.dataset import Dataset
 from qnet.data.split import Split
 from qnet.errors import DataError
+from qnet.machine import free_memory
 from qnet.text import format_bytes
 
 _TRAINING_IMAGES, _VALIDATION_IMAGES = 4096, 64
@@ -18,7 +18,7 @@ def read(size: int | Sequence[int] = 224, classes: int = 1000) -> Dataset:
     random = np.random.default_rng(0)
     shape = (*np.broadcast_to(size, 2).tolist(), 3)
     needed = (_TRAINING_IMAGES + _VALIDATION_IMAGES) * math.prod(shape)
-    if needed > (free := psutil.virtual_memory().available):
+    if 0 < (free := free_memory()) < needed:
         raise DataError(
             f"synthetic images of that size take {format_bytes(needed)}, and "
             f"{format_bytes(free)} of memory is free. Lower data.size"
