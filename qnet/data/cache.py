@@ -69,9 +69,8 @@ class HostCache:
 
     def add(self, index: int, pixels: Pixels) -> None:
         """Keep an image if there is room."""
-        size = (
-            pixels.nbytes + 2 * mmap.PAGESIZE
-        )  # Whole pages are taken, and the kernel lists them.
+        # Whole pages are taken, and the kernel lists them.
+        size = pixels.nbytes + 2 * mmap.PAGESIZE
         self._room -= size
         if self._room < 0 or size > _STRIDE:
             return

@@ -7,7 +7,7 @@ from torch import nn
 from qnet.nn.fusion import Stem
 from qnet.nn.norm import BatchNorm2d
 
-_ONEDNN_BLOCK = 16  # channels, with AVX-512
+ONEDNN_BLOCK = 16  # channels, with AVX-512
 
 
 def chain(**modules: nn.Module | None) -> nn.Sequential:
@@ -25,7 +25,7 @@ def projection(channels_in: int, channels_out: int, stride: int) -> dict[str, nn
     From few channels, a pool takes the stride: on a CPU, oneDNN's kernel for such a convolution's
     weight gradient overruns a buffer (torch 2.13).
     """
-    if stride == 1 or channels_in >= _ONEDNN_BLOCK:
+    if stride == 1 or channels_in >= ONEDNN_BLOCK:
         return {"conv": conv(channels_in, channels_out, 1, stride)}
     return {"pool": nn.AvgPool2d(1, stride), "conv": conv(channels_in, channels_out, 1)}
 

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from qnet.models.parts import ONEDNN_BLOCK
 from qnet.nn.inference import copy_of
-
-_BLOCK = 16  # channels, with AVX-512
 
 
 def guard(model: nn.Module, input_shape: tuple[int, ...]) -> AbstractContextManager[object]:
@@ -31,7 +30,7 @@ def guard(model: nn.Module, input_shape: tuple[int, ...]) -> AbstractContextMana
 
 def _overruns(weight: Tensor, stride: Any) -> bool:
     """A transposed convolution's weight has its output channels second, and those then count."""
-    return max(weight.shape[2:]) == 1 and max(stride) > 1 and weight.shape[1] < _BLOCK
+    return max(weight.shape[2:]) == 1 and max(stride) > 1 and weight.shape[1] < ONEDNN_BLOCK
 
 
 class _Guard(TorchDispatchMode):

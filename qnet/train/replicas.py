@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from qnet.nn.quantizers import Calibrated
+from qnet.nn.quantizers.calibration import calibrated_in
 from qnet.train.buckets import Bucket
 from qnet.train.ranks import Ranks
 from qnet.train.roles import other_buffers
@@ -21,13 +21,8 @@ class Replicas:
         self._model, self._parameters, self._ranks = model, parameters, ranks
         self._bucket = Bucket([*parameters, torch.empty(3, device=ranks.device)])
         self._buffers: list[Tensor] = []
-        self._unsettled = [module for module in model.modules() if isinstance(module, Calibrated)]
+        self._unsettled = calibrated_in(model)
         ranks.copy_from_leader([*model.parameters(), *model.buffers()])
-
-    @property
-    def bytes_a_step(self) -> int:
-        """The size of the all-reduce."""
-        return sum(flat.nbytes for flat in self._bucket.flats)
 
     def collect(self, figures: Tensor) -> Tensor:
         """Copy the gradients and figures for the exchange. Returns the figures' future sum."""

@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from qnet.nn.inference import copy_of
 from qnet.nn.leaves import Tracer
-from qnet.nn.quantizers import Calibrated
+from qnet.nn.quantizers.calibration import calibrated_in
 
 _LAYERS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
@@ -52,7 +52,7 @@ def running_statistics(model: nn.Module) -> list[Tensor]:
 def other_buffers(model: nn.Module) -> list[Tensor]:
     """The buffers of neither norm layers nor calibrated quantizers."""
     known = set(running_statistics(model))
-    known.update(b for m in model.modules() if isinstance(m, Calibrated) for b in m.buffers())
+    known.update(b for quantizer in calibrated_in(model) for b in quantizer.buffers())
     return [buffer for buffer in model.buffers() if buffer not in known]
 
 
