@@ -8,23 +8,22 @@ model:
 data:
   augment:
     cutout: 0
-    scales: [0.75, 1]
     mild_epochs: 0
 train:
-  epochs: 500
+  epochs: 400
   batch_size: 1000
   label_smoothing: 0.0
-  ema: 0.998
+  ema: 0.997
   eval_every: 100
 optimizer:
-  lr: 0.015
+  weight_decay: 0.02
   binary:
-    lr: 0.03
+    lr: 0.04
 stages:
   teacher:
     model: {block: basic, weight_bits: 32, act_bits: 32}
     train: {epochs: 50}
-    optimizer: {lr: 0.02}
+    optimizer: {weight_decay: 0.1}
   student:
     model: {inherit: false}
     train:
