@@ -56,7 +56,8 @@ lint: .venv/installed
 docs: .venv/installed
 	$(BIN)/mkdocs build
 
-sanitize: fuzz
+sanitize: build/cases
+	$(MAKE) fuzz
 	cd build/sanitized && ctest --output-on-failure
 	$(BIN)/python tools/sanitize_engine.py
 
